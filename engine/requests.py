@@ -34,6 +34,9 @@ class Request:
     keep: str | None = None  # a name under which the prefix cache should hold on to its pages
     grammar: str | None = None  # a Lark grammar that the output must match
     grammar_after: str | None = None  # a marker in the output; the grammar applies to what follows it
+    output: list[int] = field(default_factory=list)  # what another engine has generated for it; max_tokens counts these
+    adapter: str | None = None  # identifies a change to the model's weights that it runs with
+    marks: dict[int, str] = field(default_factory=dict)  # by page, a digest of what it holds besides tokens
 
 # %% ../nbs/01_requests.ipynb #f4ebbdc3
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -88,7 +91,9 @@ def check_request(request: Request, vocab_size: int, context: int) -> None:
             f"has room for 1 to {context - length}. Lower it, or shorten the prompt.",
             "max_tokens",
         )
-    for param in ("prompt", "stop_token_ids", "logit_bias"):
+    if len(request.output) >= request.max_tokens:
+        raise RequestError("The request has all its max_tokens already, so there is nothing to resume.", "output")
+    for param in ("prompt", "output", "stop_token_ids", "logit_bias"):
         ids = set(getattr(request, param))
         if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
             wrong = min(ids) if min(ids) < 0 else max(ids)

@@ -129,11 +129,15 @@ def test_alone_equals_transformers(family):
                 assert [score.logprob, *score.top_logprobs] == pytest.approx(wanted, abs=2e-4)
 
 
+# The tests of grammars, handoffs, adapters and images check the invariants for these.
+ELSEWHERE = {"grammar", "grammar_after", "output", "adapter", "marks"}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_workload_has_every_kind_of_request(family):
     requests, expected = workload(family)
     for name, default in asdict(Request("", [])).items():
-        if not name.startswith("grammar"):  # test_masks.py checks the invariants under a grammar
+        if name not in ELSEWHERE:
             assert any(getattr(request, name) != default for request in requests), name
     assert {outcome.finish_reason for outcome in expected.values()} == {"stop", "length"}
     assert any(len(request.prompt) + len(expected[request.id].tokens) == CONTEXT for request in requests)
@@ -171,7 +175,7 @@ def test_in_a_crowd_equals_alone(seed, evicted):
         assert all(outcomes[request.id].finish_reason == "error" for request in bad_requests(VOCAB, CONTEXT))
         assert any(outcome.finish_reason == "abort" for outcome in outcomes.values())
         assert core.stats().preemptions > 0
-        assert bool(evicted) == bool(core.stats().cached_tokens) == core.loop.share_prefixes
+        assert bool(evicted) == bool(core.stats().cached_tokens) == core.args.enable_prefix_caching
         assert_holds_nothing(core)
 
 

@@ -106,6 +106,7 @@ class Runner:
         self.model, self.limits, self.processors = model, limits, list(PROCESSORS)
         self.passes, self.graphs, self.tiler = Passes(model, cache, limits, device), Graphs(device), tiler
         self.shapes: list[Shape] = []  # those that steps are padded to
+        self.before: list[Callable[[StepPlan], None]] = []
 
     def forward(self, plan: StepPlan) -> Flight:
         """Send the plan's changes, and queue the model."""
@@ -115,6 +116,8 @@ class Runner:
         shape = exact if needs_hidden else smallest_fit(self.shapes, exact) or exact
         write_step(self.passes.board, plan, tiles, shape)
         self.passes.board.send()
+        for prepare in self.before:
+            prepare(plan)
         if needs_hidden:
             hidden = self.passes.forward(shape, every_token=True)
             return Flight(plan, shape.seats, prompt_scores=prompt_scores(self.model, plan, hidden))

@@ -313,7 +313,7 @@ class Scheduler:
         """Queue a request that arrived at time `now`."""
         if request.id in self.sequences:
             raise RequestError(f"The request id {request.id!r} is in use. Give each request its own.", "request_id")
-        sequence = Sequence(request, now, list(request.prompt), number=next(self.numbers))
+        sequence = Sequence(request, now, request.prompt + request.output, number=next(self.numbers))
         self.roster.enqueue(sequence)
         self.sequences[request.id] = sequence
 

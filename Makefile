@@ -1,10 +1,13 @@
 PYTHON ?= python3
+JOBS ?= 2
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 
 PY := .venv/bin/python
 ANY_PY := $(if $(wildcard $(PY)),$(PY),$(PYTHON))
 PYTEST := $(PY) -m pytest -q --timeout 900
-NBVAL := $(PYTEST) --nbval --nbval-current-env
+# Tiny models gain nothing from a second thread, so each core takes whole files instead.
+SPREAD := OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist loadfile
+NBVAL := $(SPREAD) --nbval --nbval-current-env
 CHAPTER = $(or $(CH),$(error Name a chapter, as in: make $@ CH=10))
 # The stamp is named after the pins' contents, so that only a real change to them runs pip again.
 # A .venv that is a link belongs to another checkout, and is used as it is.
@@ -29,13 +32,13 @@ setup: $(STAMP) ## install the pinned versions in .venv; the other commands do t
 serve: setup ## serve MODEL, with the flags in ARGS
 	.venv/bin/engine serve "$(MODEL)" $(ARGS)
 
-test: lint test-chapters ## everything that CI runs
-	$(PYTEST) tests
+test: lint test-chapters ## everything that CI runs, on JOBS cores
+	$(SPREAD) tests
 
 quick: lint ## lint, the chapters changed since the last commit, and the tests not marked slow
 	@changed=$$(git diff --name-only --diff-filter=d HEAD -- 'nbs/*.ipynb'; git ls-files -o --exclude-standard 'nbs/*.ipynb'); \
 		test -z "$$changed" || $(NBVAL) $$changed
-	$(PYTEST) -m 'not slow' tests
+	$(SPREAD) -m 'not slow' tests
 
 lint: setup ## ruff, mypy, and the book's own rules
 	$(PY) -m ruff check .

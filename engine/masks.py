@@ -124,8 +124,10 @@ class Guide:
             del self.held[request.id]
             if error := compiled.exception():
                 failed.append(self.fail(request.id, str(error)))
+            elif why := (cursor := compiled.result().copy()).advance(request.output):
+                failed.append(self.fail(request.id, why))
             else:
-                self.cursors[request.id] = compiled.result().copy()
+                self.cursors[request.id] = cursor
                 self.scheduler.add(request, arrival)
         return failed
 

@@ -155,6 +155,20 @@ def test_only_constrained_rows_get_masks_and_a_grammar_compiles_once(monkeypatch
         assert core.loop.guide.compiler.submit.cache_info().misses == 2
 
 
+def test_a_request_that_another_engine_began_goes_on_in_its_grammar():
+    with open_core() as core:
+        free = alone()["3"]
+        marker = load_tokenizer(arguments()).decode(next([t] for t in free[4:] if 33 < t < 90))
+        thinker = request(3, grammar="start: /[a-f]{6}-[0-9]{6}/", grammar_after=marker)
+        for each in [request(4), thinker]:
+            whole = run(core, [each])[0][each.id]
+            for cut in range(1, len(whole), 2):
+                assert run(core, [replace(each, output=whole[:cut])])[0][each.id] == whole[cut:]
+        assert whole[:4] == free[:4] and whole != free[: len(whole)]
+        assert run(core, [request(0, output=[500, 500])])[1]["0"].finish_reason == "error"
+        assert_holds_nothing(core)
+
+
 def test_a_grammar_that_fails_ends_only_its_own_request(monkeypatch):
     alone()
     monkeypatch.setattr(grammar, "LIMITS", LLParserLimits(max_items_in_row=30, verbose_errors=False))

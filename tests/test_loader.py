@@ -23,9 +23,11 @@ from engine.core import Core
 from engine.device import Device
 from engine.kvcache.slabs import SlabPool
 from engine.model import loader
-from engine.model.layers import Kit
-from engine.model.loader import EMBEDDING, HEAD, INDEX, SINGLE, load_model, targets_of
+from engine.model.families import llama
+from engine.model.layers import Kit, Naming
+from engine.model.loader import EMBEDDING, HEAD, INDEX, SINGLE, Foreign, load_model, targets_of
 from engine.ops.reference import TorchOps
+from engine.registry import ARCHITECTURES
 
 SLAB = 1 << 16
 NORM = "model.norm.weight"
@@ -329,3 +331,50 @@ def test_refusals_that_come_before_the_download(hub, family, options, message):
     hub.revisions["main"] = tiny_checkpoint(family)
     assert_refused("tiny/model", message, **options)
     assert "config.json" in hub.asked and not [name for name in hub.asked if "safetensors" in name]
+
+
+@pytest.fixture
+def seeing(monkeypatch):
+    """A Llama under a prefix, with transposed matrices, a part to skip and a foreign module."""
+
+    def build(kit):
+        model = llama(kit)
+        model.eye = Foreign("eye", lambda: torch.nn.BatchNorm1d(4))
+        model.eye.module.register_buffer("table", torch.arange(3.0), persistent=False)
+        model.naming = Naming({r"^text\.": ""}, skip=r"^ear\.", transposed=r"k_proj\.weight")
+        return model
+
+    def change(tensors):
+        moved = {f"text.{name}": t.T.contiguous() if "k_proj" in name else t for name, t in tensors.items()}
+        eye = {f"eye.{name}": tensor + 2 for name, tensor in torch.nn.BatchNorm1d(4).state_dict().items()}
+        return dict.fromkeys(tensors) | moved | eye | {"ear.weight": torch.ones(2)}
+
+    monkeypatch.setitem(ARCHITECTURES.parts, "LlamaForCausalLM", build)
+    return edit(tiny_checkpoint(), change)
+
+
+def test_other_names_and_a_foreign_module(seeing):
+    ours = load(seeing)
+    assert ours["eye.weight"].tolist() == ours["eye.running_var"].tolist() == [3, 3, 3, 3]
+    assert_same({name: tensor for name, tensor in ours.items() if not name.startswith("eye.")}, tiny_checkpoint())
+
+
+def test_every_constant_is_in_the_arena(seeing):
+    args, pool = EngineArgs(seeing), SlabPool(torch.device("cpu"), 1 << 24, SLAB)
+    model, arena = load_model(args, Kit(load_model_config(args), TorchOps()), pool, torch.bfloat16, 64)
+    assert model.eye.module.table.tolist() == [0, 1, 2] and model.eye.module.table.dtype == torch.float32
+    arena.range.tensor().zero_()
+    assert not any(tensor.any() for tensor in [*model.parameters(), *model.buffers(), model.rope])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"eye.bias": None}, "lacks 1 .* eye.bias"),
+        ({"text.model.extra": torch.ones(1)}, "holds text.model.extra, which"),
+        ({f"text.{NORM}": torch.ones(1)}, f"text.{NORM} has the shape"),
+        ({NORM: torch.ones(64)}, "is the same tensor"),
+    ],
+)
+def test_faults_are_named_under_other_names(seeing, change, message):
+    assert_refused(edit(seeing, lambda _: change), message)

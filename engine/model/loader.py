@@ -2,13 +2,15 @@
 
 # %% auto #0
 __all__ = ['SINGLE', 'INDEX', 'COMPLETE', 'EMBEDDING', 'HEAD', 'REDUNDANT', 'MISMATCH', 'find_file', 'checkpoint_files', 'opened',
-           'Stored', 'read_headers', 'give_memory', 'targets_of', 'check_tensors', 'copy_file', 'copy_weights',
-           'has_own_head', 'invent_weights', 'load_model']
+           'Stored', 'read_headers', 'constants_of', 'give_memory', 'targets_of', 'check_tensors', 'copy_file',
+           'copy_weights', 'has_own_head', 'Foreign', 'invent_weights', 'load_model']
 
 # %% ../../nbs/28_loader.ipynb #434a1592
 import json
+import re
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,13 +19,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from tqdm import tqdm
 from transformers.utils.hub import cached_file
 
 from ..config import ConfigError, EngineArgs, log
 from ..kvcache.slabs import Arena, SlabPool, place
 from .families import rope_table
-from .layers import Decoder, Kit
+from .layers import Decoder, Kit, Naming, unloaded
 from ..registry import ARCHITECTURES
 
 # %% ../../nbs/28_loader.ipynb #bd4c124a
@@ -76,23 +79,37 @@ class Stored:
     """What a file's header says about one tensor."""
 
     path: str
+    name: str  # as the file spells it
     dtype: str
     shape: tuple[int, ...]
 
 
-def read_headers(paths: list[str]) -> dict[str, Stored]:
-    """Every tensor in the files, by name. No weights are read."""
-    stored = {}
+def read_headers(paths: list[str], naming: Naming = Decoder.naming) -> dict[str, Stored]:
+    """Every tensor in the files, by the name that the model knows it by. No weights are read."""
+    stored: dict[str, Stored] = {}
     for path in paths:
         with opened(path) as file:
             for name in file.offset_keys():
-                entry = file.get_slice(name)
-                stored[name] = Stored(path, entry.get_dtype(), tuple(entry.get_shape()))
+                entry, ours = file.get_slice(name), naming.ours(name)
+                if ours in stored and stored[ours].name != name:
+                    raise ConfigError(f"{path} holds {name}, and {stored[ours].name} is the same tensor. Remove one.")
+                stored[ours] = Stored(path, name, entry.get_dtype(), tuple(entry.get_shape()))
     return stored
 
 # %% ../../nbs/28_loader.ipynb #d4762650
+def constants_of(model: Decoder, context: int) -> dict[str, Tensor]:
+    """The tables that are computed and not loaded, each by the path of its attribute."""
+    tables = dict(model.named_buffers(remove_duplicate=False))
+    for path, module in model.named_modules():
+        if constants := getattr(module, "constants", None):
+            tables |= {f"{path}.{name}".lstrip("."): table for name, table in constants(context).items()}
+    if isinstance(model, Decoder) and "rope" not in tables:
+        tables["rope"] = rope_table(model.config, context)
+    return tables
+
+
 def give_memory(model: Decoder, pool: SlabPool, dtype: torch.dtype, context: int) -> Arena:
-    """Move a model's empty parameters, and its RoPE table, into one arena."""
+    """Move a model's empty parameters, and its constants, into one arena."""
     wanted = {name: like.to(dtype) for name, like in model.named_parameters()}
     if (size := sum(like.nbytes for like in wanted.values())) > pool.free_bytes:
         halve = "dtype='bfloat16' or " if dtype == torch.float32 else ""
@@ -101,10 +118,13 @@ def give_memory(model: Decoder, pool: SlabPool, dtype: torch.dtype, context: int
             f"{pool.free_bytes / 2**30:.2f} are free on {pool.device}. Free some memory, raise gpu_memory_utilization, "
             f"or use {halve}a smaller model."
         )
-    rope = rope_table(model.config, context)
-    arena, placed = place(pool, {**wanted, "rope": rope}, "the model's weights")
-    model.rope = placed.pop("rope").copy_(rope)
-    model.load_state_dict(placed, assign=True)
+    tables = constants_of(model, context)
+    arena, placed = place(pool, wanted | tables, "the model's weights")
+    new = {old: nn.Parameter(placed[name], requires_grad=False) for name, old in model.named_parameters()}
+    adopted: dict[str, Tensor] = {name: new[old] for name, old in model.named_parameters(remove_duplicate=False)}
+    for name, tensor in (adopted | {name: placed[name].copy_(table) for name, table in tables.items()}).items():
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, tensor)
     return arena
 
 
@@ -119,18 +139,20 @@ REDUNDANT = ("rotary_emb.inv_freq", HEAD)  # some checkpoints store these althou
 MISMATCH = "Check that config.json and the weights are of the same model, and that no file is missing."
 
 
-def check_tensors(stored: dict[str, Stored], targets: dict[str, Tensor]) -> None:
+def check_tensors(stored: dict[str, Stored], targets: dict[str, Tensor], skip: str | None = None) -> None:
     """Refuse a checkpoint whose tensors are not the ones that the model needs."""
     if missing := targets.keys() - stored.keys():
         raise ConfigError(f"The checkpoint lacks {len(missing)} of its tensors, such as {min(missing)}. {MISMATCH}")
     for name, entry in stored.items():
         if name not in targets:
-            if not name.endswith(REDUNDANT):
-                raise ConfigError(f"{entry.path} holds {name}, which the model has no place for. {MISMATCH}")
+            if not name.endswith(REDUNDANT) and not (skip and re.search(skip, name)):
+                raise ConfigError(f"{entry.path} holds {entry.name}, which the model has no place for. {MISMATCH}")
         elif entry.shape != (shape := tuple(targets[name].shape)):
-            raise ConfigError(f"{name} has the shape {entry.shape}, but config.json implies {shape}. {MISMATCH}")
-        elif entry.dtype not in ("BF16", "F16", "F32", "F64"):
-            raise ConfigError(f"{name} is quantized to {entry.dtype}, which is not supported. Use a 16-bit checkpoint.")
+            raise ConfigError(f"{entry.name} has the shape {entry.shape}, but config.json implies {shape}. {MISMATCH}")
+        elif targets[name].is_floating_point() and entry.dtype not in ("BF16", "F16", "F32", "F64"):
+            raise ConfigError(
+                f"{entry.name} is quantized to {entry.dtype}, which is not supported. Use a 16-bit checkpoint."
+            )
 
 # %% ../../nbs/28_loader.ipynb #73022c90
 def copy_file(path: str, targets: dict[str, Tensor], progress: tqdm) -> None:
@@ -142,12 +164,14 @@ def copy_file(path: str, targets: dict[str, Tensor], progress: tqdm) -> None:
                 progress.update(targets.pop(name).copy_(file.get_tensor(name)).nbytes)
 
 
-def copy_weights(paths: list[str], targets: dict[str, Tensor]) -> None:
+def copy_weights(paths: list[str], targets: dict[str, Tensor], naming: Naming = Decoder.naming) -> None:
     """Fill every target from the files, or say what is wrong with them."""
-    stored = read_headers(paths)
+    stored, flipped = read_headers(paths, naming), naming.transposed
+    targets = {name: target.T if flipped and re.search(flipped, name) else target for name, target in targets.items()}
     if HEAD in stored and HEAD not in targets and EMBEDDING not in stored:  # a tied matrix, under its other name
         targets[HEAD] = targets.pop(EMBEDDING)
-    check_tensors(stored, targets)
+    check_tensors(stored, targets, naming.skip)
+    targets = {stored[name].name: target for name, target in targets.items()}
     total = sum(target.nbytes for target in targets.values())
     hide = not (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, disable=hide) as progress:
@@ -155,37 +179,61 @@ def copy_weights(paths: list[str], targets: dict[str, Tensor]) -> None:
             copy_file(path, targets, progress)
 
 # %% ../../nbs/28_loader.ipynb #a58f240a
-def has_own_head(paths: list[str]) -> bool:
+def has_own_head(paths: list[str], naming: Naming = Decoder.naming) -> bool:
     """Whether the files hold an embedding and a head that differ."""
-    stored = read_headers(paths)
+    stored = read_headers(paths, naming)
     if HEAD not in stored or EMBEDDING not in stored:
         return False
     with opened(stored[HEAD].path) as one, opened(stored[EMBEDDING].path) as other:
-        return not torch.equal(one.get_tensor(HEAD), other.get_tensor(EMBEDDING))
+        return not torch.equal(one.get_tensor(stored[HEAD].name), other.get_tensor(stored[EMBEDDING].name))
+
+# %% ../../nbs/28_loader.ipynb #a758d644
+class Foreign(nn.Module):
+    """A module from another library, made by `build`, whose tensors have the prefix `source` in the checkpoint."""
+
+    def __init__(self, source: str, build: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        thread = threading.get_ident()
+
+        def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+            ours = threading.get_ident() == thread  # the hook is the whole process's
+            return unloaded(*parameter.shape) if ours and not parameter.is_meta else parameter
+
+        with register_module_parameter_registration_hook(empty):
+            self.source, self.module = source, build().eval()
+
+    def targets(self) -> dict[str, Tensor]:
+        """Where each of the checkpoint's tensors goes. One that has two names goes by the first."""
+        state = self.module.state_dict(prefix=self.source and f"{self.source}.", keep_vars=True)
+        return {name: tensor for tensor, name in {tensor: name for name, tensor in reversed(state.items())}.items()}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
 # %% ../../nbs/28_loader.ipynb #ba131cff
 def invent_weights(targets: dict[str, Tensor], device: torch.device) -> None:
     """Seeded random weights, for timing a model's shape without downloading it."""
     generator = torch.Generator(device).manual_seed(0)
     for name, target in targets.items():
-        target.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+        if target.is_floating_point():
+            target.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
 
 
 def load_model(args: EngineArgs, kit: Kit, pool: SlabPool, dtype: torch.dtype, context: int) -> tuple[Decoder, Arena]:
     """A model ready to run, and the arena that holds it. Keep the arena for as long as the model is in use."""
-    model: Decoder = ARCHITECTURES.get(kit.config.architecture)(kit)
+    model: Decoder = ARCHITECTURES.get(kit.config.architecture)(replace(kit, args=args))
     arena = give_memory(model, pool, dtype, context)
     try:
         if args.load_format == "dummy":
             invent_weights(targets_of(model), pool.device)
             return model, arena
-        paths = checkpoint_files(args)
-        if kit.config.tied_embeddings and has_own_head(paths):
+        paths, naming = checkpoint_files(args), getattr(model, "naming", Decoder.naming)
+        if kit.config.tied_embeddings and has_own_head(paths, naming):
             log.warning("config.json ties lm_head to the embedding, but the two differ, so both are loaded.")
             arena.shrink()
             untied = replace(kit, config=replace(kit.config, tied_embeddings=False))
             return load_model(args, untied, pool, dtype, context)
-        copy_weights(paths, targets_of(model))
+        copy_weights(paths, targets_of(model), naming)
     except BaseException:
         arena.shrink()
         raise

@@ -3,8 +3,8 @@
 # %% auto #0
 __all__ = ['log', 'KINDS', 'DTYPES', 'CHOICES', 'COUNTS', 'ROPE_KEYS', 'SAMPLING_DEFAULTS', 'PAGE', 'ModelConfig', 'ConfigError',
            'did_you_mean', 'check_type', 'EngineArgs', 'AsyncEngineArgs', 'read_json', 'apply_overrides',
-           'read_hf_config', 'trained_context', 'read_generation_config', 'sampling_defaults', 'end_tokens',
-           'architecture_of', 'load_model_config', 'Limits', 'choose_limits']
+           'config_class', 'check_overrides', 'read_hf_config', 'trained_context', 'read_generation_config',
+           'sampling_defaults', 'end_tokens', 'architecture_of', 'load_model_config', 'Limits', 'choose_limits']
 
 # %% ../nbs/00_config.ipynb #105e3317
 import difflib
@@ -39,6 +39,7 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...] = ()  # the tokens that end an answer
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
     hf: Any = field(default=None, repr=False, compare=False)  # transformers' config, for what only one family needs
+    whole_hf: Any = field(default=None, repr=False, compare=False)  # the same, unless `hf` is one part of the model
 
     @property
     def layer_parameters(self) -> int:
@@ -191,6 +192,9 @@ ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_parameters"}
 def apply_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """config.json with some entries replaced. Overriding RoPE's scaling keeps its theta, and the other way round."""
     merged = deepcopy(stored | overrides)
+    if "text_config" in overrides:  # the part that reads and writes, in a model that also sees
+        inner = check_type("text_config", overrides["text_config"], dict)
+        merged["text_config"] = apply_overrides(stored.get("text_config") or {}, inner)
     if ROPE_KEYS & overrides.keys():
         scaling: dict[str, Any] = {}
         theta = None
@@ -205,27 +209,53 @@ def apply_overrides(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[s
     return merged
 
 # %% ../nbs/00_config.ipynb #022fe411
-def read_hf_config(args: EngineArgs) -> Any:
-    """transformers' view of config.json, with `hf_overrides` applied."""
+def config_class(args: EngineArgs, stored: dict[str, Any]) -> Any:
+    """The class that reads this family's config.json: transformers' own, or else the checkpoint's."""
     from transformers import CONFIG_MAPPING
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-    stored = read_json(args, "config.json")
-    merged = apply_overrides(stored, args.hf_overrides)
-    if (kind := str(merged.get("model_type"))) not in CONFIG_MAPPING:
+    if (kind := str(stored.get("model_type"))) in CONFIG_MAPPING:
+        return CONFIG_MAPPING[kind]
+    if not (own := check_type("auto_map in config.json", stored.get("auto_map") or {}, dict).get("AutoConfig")):
         raise ConfigError(
-            f"The model_type {merged.get('model_type')!r} of {args.model!r} is not supported. "
+            f"The model_type {stored.get('model_type')!r} of {args.model!r} is not supported. "
             "Use a model that is built like Llama, such as Mistral or Qwen3."
         )
-    known = {*stored, *ROPE_KEYS, "head_dim", *(entry.name for entry in fields(CONFIG_MAPPING[kind]))}
-    for key in args.hf_overrides:
+    if not args.trust_remote_code:
+        raise ConfigError(f"{args.model!r} needs its own code to be run. Read it, and then set trust_remote_code.")
+    try:
+        return get_class_from_dynamic_module(own, args.model, revision=args.revision)
+    except Exception as error:  # a stranger's code may raise anything
+        raise ConfigError(f"The code of {args.model!r} cannot be loaded: {error}") from error
+
+
+def check_overrides(overrides: dict[str, Any], stored: dict[str, Any], hf: Any) -> None:
+    """Refuse an override that the model would not read."""
+    text, rope = hf.get_text_config(), getattr(hf, "rope_parameters", None) or {}
+    known = {*stored, *(entry.name for entry in fields(hf))}
+    if "text_config" in stored and text is not hf:
+        check_overrides(overrides.get("text_config", {}), stored["text_config"] or {}, text)
+    else:
+        known |= {*ROPE_KEYS, "head_dim"}
+    for key in overrides:
         if key not in known:
             raise ConfigError(f"hf_overrides has {key!r}, which this model lacks. {did_you_mean(str(key), known)}")
-    where = "config.json or hf_overrides" if args.hf_overrides else "config.json"
+        if key in ROPE_KEYS and any(isinstance(value, dict) for value in rope.values()):
+            raise ConfigError(f"hf_overrides cannot set {key}: each kind of layer has its own RoPE. Edit config.json.")
+
+
+def read_hf_config(args: EngineArgs) -> Any:
+    """transformers' view of config.json, with `hf_overrides` applied."""
+    stored = read_json(args, "config.json")
+    merged = apply_overrides(stored, args.hf_overrides)
+    reader, where = config_class(args, merged), "config.json or hf_overrides" if args.hf_overrides else "config.json"
     try:
-        hf = CONFIG_MAPPING[kind].from_dict(merged)
+        hf = reader.from_dict(merged)
+        text = hf.get_text_config()
     except Exception as error:  # each family checks its own entries, and raises what it likes
         raise ConfigError(f"Mend the {where} of {args.model!r}: {error}") from error
-    for key, value in (getattr(hf, "rope_parameters", None) or {}).items():
+    check_overrides(args.hf_overrides, stored, hf)
+    for key, value in (getattr(text, "rope_parameters", None) or {}).items():
         if isinstance(value, str) and key not in ("rope_type", "type"):  # transformers only warns of these
             raise ConfigError(f"Mend the {where} of {args.model!r}: RoPE's {key} must be a number, not {value!r}.")
     return hf
@@ -264,10 +294,12 @@ def sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
 
 def end_tokens(args: EngineArgs, hf: Any, generation: dict[str, Any]) -> tuple[int, ...]:
     """The tokens that end an answer, less any that the model cannot produce."""
-    eos = (generation | args.hf_overrides).get("eos_token_id", getattr(hf, "eos_token_id", None))
+    text = hf.get_text_config()
+    eos = getattr(hf, "eos_token_id", getattr(text, "eos_token_id", None))
+    eos = (generation | args.hf_overrides).get("eos_token_id", eos)
     listed = [] if eos is None else eos if isinstance(eos, list) else [eos]
     tokens = [check_type("eos_token_id in generation_config.json", token, int) for token in listed]
-    return tuple(token for token in tokens if 0 <= token < hf.vocab_size)
+    return tuple(token for token in tokens if 0 <= token < text.vocab_size)
 
 # %% ../nbs/00_config.ipynb #2d2523d4
 def architecture_of(hf: Any) -> str:
@@ -281,38 +313,40 @@ def architecture_of(hf: Any) -> str:
 
 def load_model_config(args: EngineArgs) -> ModelConfig:
     """Read a checkpoint's description, from a folder or the hub, without touching its weights."""
-    hf, generation = read_hf_config(args), read_generation_config(args)
-    if getattr(hf, "quantization_config", None):
+    whole, generation = read_hf_config(args), read_generation_config(args)
+    hf = whole.get_text_config()
+    if getattr(whole, "quantization_config", None):
         raise ConfigError(f"{args.model!r} is quantized, which is not supported. Use its 16-bit checkpoint.")
     try:
         shape = {
             "vocab_size": hf.vocab_size,
             "hidden_size": hf.hidden_size,
-            "intermediate_size": hf.intermediate_size,
+            "intermediate_size": getattr(hf, "intermediate_size", getattr(hf, "n_inner", None) or 4 * hf.hidden_size),
             "layers": hf.num_hidden_layers,
             "heads": hf.num_attention_heads,
-            "kv_heads": hf.num_key_value_heads,
+            "kv_heads": getattr(hf, "num_key_value_heads", None) or hf.num_attention_heads,
             "head_dim": getattr(hf, "head_dim", None) or hf.hidden_size // max(hf.num_attention_heads, 1),
             "context": trained_context(hf),
         }
     except AttributeError as error:
         raise ConfigError(
-            f"The architecture {architecture_of(hf)} is not supported. "
+            f"The architecture {architecture_of(whole)} is not supported. "
             "Use a text model that is built like Llama, such as Mistral or Qwen3."
         ) from error
     if not all(isinstance(size, int) and size > 0 for size in shape.values()) or shape["heads"] % shape["kv_heads"]:
         raise ConfigError(
-            f"The shape of {architecture_of(hf)} is not supported: {shape}. "
+            f"The shape of {architecture_of(whole)} is not supported: {shape}. "
             "In config.json, each size must be one number above 0, and heads a multiple of kv_heads."
         )
     return ModelConfig(
-        architecture=architecture_of(hf),
+        architecture=architecture_of(whole),
         **shape,
-        tied_embeddings=getattr(hf, "tie_word_embeddings", False),
-        dtype=str(hf.dtype or "float32").removeprefix("torch."),
-        eos_token_ids=end_tokens(args, hf, generation),
+        tied_embeddings=bool(getattr(whole, "tie_word_embeddings", getattr(hf, "tie_word_embeddings", False))),
+        dtype=str(whole.dtype or hf.dtype or "float32").removeprefix("torch."),
+        eos_token_ids=end_tokens(args, whole, generation),
         sampling_defaults=sampling_defaults(generation) if args.generation_config == "auto" else {},
         hf=hf,
+        whole_hf=whole,
     )
 
 # %% ../nbs/00_config.ipynb #f7c74f14

@@ -234,8 +234,24 @@ def test_a_wrong_type_in_generation_config_is_named(load, name, value):
 
 
 @pytest.mark.parametrize(
-    "family", ["gpt2", "bert", "t5", "mamba", "mixtral", "qwen3_moe", "llava", "qwen2_vl", "gemma3"]
+    "family, shape", [("gpt2", (12, 12, 3072)), ("bert", (12, 12, 3072)), ("gemma3", (26, 4, 9216))]
 )
+def test_other_spellings_of_the_shape(tmp_path, family, shape):
+    hf.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    model = load_model_config(EngineArgs(tmp_path))
+    assert (model.layers, model.kv_heads, model.intermediate_size) == shape and model.whole_hf.model_type == family
+
+
+def test_overrides_of_an_inner_config(tmp_path):
+    hf.AutoConfig.for_model("gemma3", text_config={"num_key_value_heads": 2}).save_pretrained(tmp_path)
+    model = load_model_config(EngineArgs(tmp_path, hf_overrides={"text_config": {"vocab_size": 99}}))
+    assert (model.vocab_size, model.kv_heads) == (99, 2)
+    for unread in ({"vocab_size": 99}, {"rope_theta": 7.0}, {"text_config": {"rope_theta": 7.0}}):
+        with pytest.raises(ConfigError, match="hf_overrides"):
+            load_model_config(EngineArgs(tmp_path, hf_overrides=unread))
+
+
+@pytest.mark.parametrize("family", ["t5", "mamba", "llava", "qwen2_vl"])
 def test_an_unsupported_family_is_refused_without_a_guess(tmp_path, family):
     hf.AutoConfig.for_model(family).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match="is not supported.*Llama") as caught:

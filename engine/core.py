@@ -156,7 +156,8 @@ def build_runner(args: EngineArgs, model: Decoder, cache: KVCache, limits: Limit
     tiler = Tiler(limits, ops.tile_tokens(config.heads // config.kv_heads, config.head_dim, cache.tensor.dtype))
     if isinstance(ops, Tuned) and args.enable_prefix_caching and not args.disable_cascade_attn:
         tiler = ops.tiler(limits, tiler.tile_tokens)
-    return Runner(model, cache.tensor, limits, device, tiler)
+    kind: type[Runner] = getattr(model, "runner_kind", Runner)  # a model that gives no tokens brings its own
+    return kind(model, cache.tensor, limits, device, tiler)
 
 
 def get_ready(args: EngineArgs, runner: Runner, device: Device) -> None:

@@ -126,7 +126,7 @@ def test_command_lines_as_model_cards_give_them(serve, flags, engine, server):
         ("-q awq", "16-bit"),
         ("--no-enable-chunked-prefill", "always on"),
         ("--enable-lora --lora-modules a=x b=y", "--lora-modules cannot"),
-        ("--limit-mm-per-prompt.image 2", "Only text"),
+        ("--allowed-local-media-path pictures", "data URL"),
         ("--max-model-len 32x", "32K"),
         ("--max-model-len 1.5", "whole number"),
         ("--max-model-len", "needs one value"),

@@ -43,6 +43,10 @@ HELP = {
     "gpu_memory_utilization": "The share of the device's memory that the engine may take.",
     "kv_cache_memory_bytes": "The size of the KV cache, in bytes.",
     "num_gpu_blocks_override": "The size of the KV cache, in pages of 16 tokens.",
+    "limit_mm_per_prompt": 'The most images in a prompt, as in {"image": 4}.',
+    "mm_processor_kwargs": "A JSON object of changes to the settings of the checkpoint's image processor.",
+    "allowed_media_domains": "The hosts that images may be fetched from. With none, only data URLs are read.",
+    "runner": "generate gives text and pooling gives embeddings or scores; auto goes by the checkpoint.",
     "max_logprobs": "The most alternatives that a request may ask for at each token.",
     "seed": "Makes the sampling of requests without a seed repeatable.",
     "trust_remote_code": "Let the tokenizer run Python code that comes with the checkpoint.",
@@ -73,6 +77,8 @@ def as_flag(option: Field[Any]) -> inspect.Parameter:
     kind, default, flag = option.type, option.default, typer.Option(help=HELP[option.name])
     if option.default_factory is dict:
         kind, default, flag = Any, "{}", typer.Option(help=HELP[option.name], parser=json_object, metavar="JSON")
+    elif option.default_factory is list:
+        default = []
     elif option.name in COUNTS:
         flag = typer.Option(help=HELP[option.name], parser=count, metavar="COUNT")
     return inspect.Parameter(
@@ -185,7 +191,7 @@ FIXED: dict[str, tuple[str, str]] = {  # the values that are true of this engine
     **dict.fromkeys(["swap-space", "cpu-offload-gb"], ("0", "Nothing is moved to the host's memory. Leave it out.")),
     **dict.fromkeys(["tokenizer-mode", "config-format"], ("auto hf", HF_FILES)),
     "model-impl": ("auto vllm", "Only the engine's own models can run. Leave it out."),
-    **dict.fromkeys(["task", "runner"], ("auto generate", "Only text generation is supported. Use a chat model.")),
+    "task": ("auto generate", "Leave it out. The checkpoint decides, unless you give --runner pooling."),
     **dict.fromkeys(["enable-chunked-prefill", "async-scheduling", "language-model-only"], ("true", ALWAYS)),
     **dict.fromkeys(["enable-request-id-headers", "enable-prompt-tokens-details"], ("true", ALWAYS)),
     "enable-reasoning": ("true", "Use --reasoning-parser none."),
@@ -196,7 +202,7 @@ FIXED: dict[str, tuple[str, str]] = {  # the values that are true of this engine
     "chat-template-content-format": ("auto string", "Templates get content as a string. Leave it out."),
     **dict.fromkeys(["enable-lora", "enable-sleep-mode"], ("false", ABSENT)),
     **dict.fromkeys(["lora-modules", "max-lora-rank", "speculative-config", "kv-transfer-config"], ("", ABSENT)),
-    **dict.fromkeys(["limit-mm-per-prompt", "mm-processor-kwargs"], ("", "Only text is supported. Leave it out.")),
+    "allowed-local-media-path": ("", "The server's own files are never read. Send the image as a data URL."),
     "compilation-config": ("", "Nothing is compiled. Leave it out; --enforce-eager turns CUDA graphs off."),
     "override-generation-config": ("", "Send these values in each request, or edit generation_config.json."),
     "default-chat-template-kwargs": ("", "Send chat_template_kwargs in each request."),

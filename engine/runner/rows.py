@@ -69,6 +69,7 @@ def row_tables(limits: Limits) -> dict[str, tuple[int, ...]]:
         "knobs": (rows, KNOBS),
         "token_rows": (limits.budget,),
         "token_offsets": (limits.budget,),  # each token's place within its chunk
+        "token_shifts": (limits.budget, 3),  # only for a model whose positions have three axes
         "seats": (limits.rows, 4),  # a chunk's row, its count, its last token's place in the step, whether it samples
         "narrow": (limits.rows, 2),
         "wide": (limits.budget, 2),

@@ -17,6 +17,7 @@ from ..device import Device, download, upload
 from ..kvcache.slabs import place
 from ..logits import PROCESSORS, History, LogitProcessor, PendingScores, score, score_prompt
 from ..model.layers import Decoder
+from ..ops.reference import Batch
 from .graphs import Graphs, graph_shapes, seat_sizes, smallest_fit
 from .rows import Board, Shape, Tiler, advance, read_seats, read_step, row_tables, write_step
 from ..scheduler.scheduler import StepPlan, StepResult
@@ -34,13 +35,14 @@ class Passes:
         }
         self.arena, placed = place(device.slabs, wanted, "the logits")
         self.logits, self.sampled = placed["logits"], placed["sampled"]
+        self.embed: Callable[[Tensor, Batch], Tensor] = lambda tokens, batch: model.embed(tokens)
 
     def forward(self, shape: Shape, every_token: bool = False) -> Tensor:
         """Run the model and keep the logits of each chunk's last token. Return the hidden states that were made."""
         tokens, batch = read_step(self.board, shape)
         last = self.board.tables["seats"][: shape.seats, 2:]  # (last token, 1 if it samples): a narrow tile
         only_last = bool(shape.wide) and not shape.shared and not every_token
-        hidden: Tensor = self.model(self.model.embed(tokens), self.cache, batch, last.clone() if only_last else None)
+        hidden: Tensor = self.model(self.embed(tokens, batch), self.cache, batch, last.clone() if only_last else None)
         wanted = hidden if only_last or not shape.wide else hidden.index_select(0, last[:, 0])
         self.logits[: shape.seats] = self.model.logits(wanted)
         return hidden
@@ -107,12 +109,13 @@ class Runner:
         self.passes, self.graphs, self.tiler = Passes(model, cache, limits, device), Graphs(device), tiler
         self.shapes: list[Shape] = []  # those that steps are padded to
         self.before: list[Callable[[StepPlan], None]] = []
+        self.unusual: Callable[[StepPlan], bool] = lambda plan: False  # a step that no recording could do
 
     def forward(self, plan: StepPlan) -> Flight:
         """Send the plan's changes, and queue the model."""
         tiles, tokens = self.tiler.cut(plan), sum(chunk.count for chunk in plan.chunks)
         exact = Shape(tokens, len(plan.chunks), len(tiles.narrow), len(tiles.wide), len(tiles.shared))
-        needs_hidden = any(chunk.scores_prompt for chunk in plan.chunks)
+        needs_hidden = any(chunk.scores_prompt for chunk in plan.chunks) or self.unusual(plan)
         shape = exact if needs_hidden else smallest_fit(self.shapes, exact) or exact
         write_step(self.passes.board, plan, tiles, shape)
         self.passes.board.send()

@@ -62,6 +62,7 @@ class StepResult:
     tokens: list[list[int]]
     scores: dict[int, list[Score]] = field(default_factory=dict)
     prompt_scores: dict[int, list[Score]] = field(default_factory=dict)
+    vectors: dict[int, list[float]] = field(default_factory=dict)  # from a model that gives these in place of tokens
 
 # %% ../../nbs/10_scheduler.ipynb #02ae0bab
 @dataclass(eq=False, slots=True)
@@ -344,6 +345,9 @@ class Scheduler:
             sequence.planned -= chunk.samples - len(tokens)  # drafts that were wrong
             if tokens:
                 updates.append(self.confirm(sequence, tokens, result.scores.get(index)))
+            elif index in result.vectors:
+                self.abort(chunk.request.id)
+                updates.append(Update(chunk.request.id, [], "stop", sequence.cached, vector=result.vectors[index]))
         return updates
 
     def confirm(self, sequence: Sequence, tokens: list[int], scores: list[Score] | None) -> Update:

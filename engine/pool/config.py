@@ -4,7 +4,7 @@
 __all__ = ['GIB', 'GRANULE', 'SHARED', 'PLACEMENTS', 'ROUTINGS', 'TRUTH', 'UNITS', 'SCALARS', 'require', 'above_zero',
            'ModelEntry', 'DeviceEntry', 'name_parts', 'GraphConfig', 'ServerConfig', 'repeated', 'PoolConfig', 'Loader',
            'compose', 'whole_number', 'finite', 'Misread', 'fault', 'same', 'keys_of', 'value_of', 'types_of',
-           'pockets', 'located', 'section', 'read_pool']
+           'pockets', 'located', 'section', 'is_pool', 'read_pool']
 
 # %% ../../nbs/70_poolfile.ipynb #387cea93
 import math
@@ -423,6 +423,11 @@ def section(node: yaml.Node, what: str, kind: Any) -> Any:
             if made.tool_parser:
                 TOOL_PARSERS.get(made.tool_parser)
         return made
+
+
+def is_pool(root: yaml.Node | None) -> bool:
+    """Whether a file describes a pool. The other kind of `--config` file is a flat list of flags."""
+    return isinstance(root, yaml.MappingNode) and any(key.value in ("server", "models") for key, _ in root.value)
 
 
 def read_pool(path: str | os.PathLike[str]) -> PoolConfig:

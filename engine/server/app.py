@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ErrorShapes', 'Body', 'MAX_DEPTH', 'MAX_BATCH', 'Engine', 'GRACE', 'CancelOnDisconnect', 'ApiError', 'as_api_error',
            'json_response', 'error_response', 'read_json', 'check_batch', 'parse', 'event', 'EventStream', 'ModelCard',
-           'Backend', 'find_model', 'create_app', 'listen', 'run_app']
+           'Backend', 'find_model', 'find_models', 'create_app', 'listen', 'run_app']
 
 # %% ../../nbs/40_server.ipynb #acebf814
 import asyncio
@@ -193,13 +193,14 @@ class ModelCard:
     id: str  # the name to ask for
     root: str  # the checkpoint behind it
     max_model_len: int
+    ready: bool = True  # if not, it is not listed, and `Backend.engine` raises a 503 that says why
 
 
 class Backend(Protocol[Engine]):
     """The models behind a server."""
 
     def cards(self) -> list[ModelCard]:
-        """Every model on offer. The first serves requests that name none."""
+        """Every model that it knows. The first that is ready serves requests that name none."""
 
     def engine(self, name: str) -> Engine:
         """What serves the model on one of the cards."""
@@ -210,13 +211,21 @@ class Backend(Protocol[Engine]):
 
 def find_model(backend: Backend[Engine], name: str | None) -> tuple[str, Engine]:
     """The name of the model that a request asks for, and its engine."""
-    names = [card.id for card in backend.cards()]
+    names = [card.id for card in sorted(backend.cards(), key=lambda card: not card.ready)]
+    if not names:
+        raise ApiError(503, "No model is being served yet.")
     if name and name not in names:
         raise ApiError(
             404, f"The model {name!r} is not served. {did_you_mean(name, names)}", "model", "model_not_found"
         )
     name = name or names[0]
     return name, backend.engine(name)
+
+
+def find_models(backend: Backend[Engine], name: str | None) -> list[Engine]:
+    """For a request that may concern every model: the engine of the one that it names, or else all that are ready."""
+    names = [name] if name else [card.id for card in backend.cards() if card.ready]
+    return list(dict.fromkeys(find_model(backend, each)[1] for each in names))
 
 # %% ../../nbs/40_server.ipynb #e9c5d7d0
 def create_app(
@@ -238,7 +247,8 @@ def create_app(
     @app.get("/v1/models")
     async def models() -> Response:
         common = {"object": "model", "created": started, "owned_by": "engine"}
-        return json_response({"object": "list", "data": [asdict(card) | common for card in backend.cards()]})
+        cards = [asdict(card) | common for card in backend.cards()]
+        return json_response({"object": "list", "data": [card for card in cards if card.pop("ready")]})
 
     for router in routers:
         app.include_router(router)

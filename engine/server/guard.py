@@ -9,6 +9,7 @@ import hashlib
 import hmac
 import re
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -87,25 +88,26 @@ class LimitBody:
 MAX_QUEUED = 16384
 
 
-@dataclass
+@dataclass(eq=False)
 class Places:
     """A count of the completions in flight, running or waiting."""
 
     most: int = MAX_QUEUED
     taken: int = 0
+    whose: str = "The server"
 
     def take(self, params: SamplingParams) -> None:
         """Find places for one prompt of the current HTTP request, or raise a 429."""
         if (ticket := TICKET.get(None)) is None:
             return  # the caller is Python code in this process
-        if not ticket and self.taken >= self.most:
-            advice = f"The server is full, with {self.taken} requests running or waiting. Try again shortly."
+        if not ticket[self] and self.taken >= self.most:
+            advice = f"{self.whose} is full, with {self.taken} requests running or waiting. Try again shortly."
             raise ApiError(429, advice, None, "rate_limit_exceeded", {"retry-after": "1"})
-        ticket.append(params.n)
+        ticket[self] += params.n
         self.taken += params.n
 
 
-TICKET: ContextVar[list[int]] = ContextVar("ticket")  # the places that each prompt of an HTTP request took
+TICKET: ContextVar[Counter[Places]] = ContextVar("ticket")  # the places that an HTTP request took, of each count
 
 
 class HoldPlaces:
@@ -115,12 +117,13 @@ class HoldPlaces:
         self.app, self.places = app, places
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ticket: list[int] = []
+        ticket = Counter({self.places: 0})
         TICKET.set(ticket)
         try:
             await self.app(scope, receive, send)
         finally:
-            self.places.taken -= sum(ticket)
+            for places, count in ticket.items():
+                places.taken -= count
 
 # %% ../../nbs/54_guard.ipynb #7cd06a14
 class RequestIds:

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['ROWS', 'CELLS', 'Holder', 'NODES', 'LINES', 'FRESH', 'picture_batch', 'picture_pages', 'Cutting', 'picture_tree',
-           'picture', 'snapshot', 'read_page', 'watching']
+           'picture', 'snapshot', 'read_page', 'Camera', 'showing', 'watching']
 
 # %% ../../nbs/55_live.ipynb #6d121f61
 import asyncio
@@ -10,6 +10,7 @@ import hashlib
 import time
 from base64 import b64encode
 from bisect import bisect_left
+from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from itertools import chain, islice
 from string import Template
@@ -144,7 +145,7 @@ def read_page() -> tuple[str, str]:
     def read(*names: str) -> str:
         return "\n".join((files("engine.server") / "page" / name).read_text(encoding="utf-8") for name in names)
 
-    parts = {"style": read("page.css"), "script": read("api.js", "chat.js", "figures.js")}
+    parts = {"style": read("page.css"), "script": read("api.js", "chat.js", "lanes.js", "figures.js")}
     hashes = {kind: b64encode(hashlib.sha256(text.encode()).digest()).decode() for kind, text in parts.items()}
     own = "".join(f"{kind}-src 'sha256-{digest}'; " for kind, digest in hashes.items())
     policy = f"default-src 'none'; {own}connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'"
@@ -154,27 +155,44 @@ def read_page() -> tuple[str, str]:
 FRESH = 0.1  # seconds
 
 
-def watching(llm: AsyncLLM, model: str) -> "APIRouter":
-    """The routes of the page and of its snapshots."""
+class Camera:
+    """Takes the snapshots of one model, and no more of them than a viewer could tell apart."""
+
+    def __init__(self, llm: AsyncLLM, model: str) -> None:
+        self.llm, self.model, self.turn, self.start = llm, model, asyncio.Lock(), time.monotonic()
+        self.latest: dict[str, Any] = {}
+
+    async def take(self) -> dict[str, Any]:
+        """A fresh picture."""
+        async with self.turn:
+            if not self.latest or time.monotonic() - self.start - self.latest["time"] > FRESH:
+                self.latest = await self.llm.call(snapshot) | {"model": self.model}
+                self.latest["time"] = time.monotonic() - self.start
+        return self.latest
+
+
+def showing(take: Callable[[str | None], Awaitable[dict[str, Any]]]) -> "APIRouter":
+    """The routes of the page and of its snapshots. `take` is given the model that the viewer chose, if any."""
     from fastapi import APIRouter, Response
 
     from engine.server.app import json_response
 
-    routes, turn, (page, policy) = APIRouter(), asyncio.Lock(), read_page()
-    latest: dict[str, Any] = {}
-    start = time.monotonic()
+    routes, (page, policy) = APIRouter(), read_page()
 
     @routes.get("/")
     async def front_page() -> Response:
         return Response(page, media_type="text/html", headers={"content-security-policy": policy})
 
     @routes.get("/snapshot")
-    async def take_snapshot() -> Response:
-        async with turn:
-            if not latest or time.monotonic() - start - latest["time"] > FRESH:
-                latest.update(await llm.call(snapshot), model=model, time=time.monotonic() - start)
-        response = json_response(latest)
+    async def take_snapshot(model: str | None = None) -> Response:
+        response = json_response(await take(model))
         response.headers["cache-control"] = "no-store"
         return response
 
     return routes
+
+
+def watching(llm: AsyncLLM, model: str) -> "APIRouter":
+    """The page of a server with one model."""
+    camera = Camera(llm, model)
+    return showing(lambda _: camera.take())

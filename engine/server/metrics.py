@@ -26,7 +26,7 @@ from ..async_llm import AsyncLLM, Report, Steppable
 from ..config import PAGE, log
 from ..frontend import Completion, Generation
 from ..requests import FinishReason, Stats
-from .app import ApiError, json_response
+from .app import ApiError, find_model, json_response
 
 # %% ../../nbs/53_metrics.ipynb #431146e5
 class Histogram:
@@ -149,7 +149,7 @@ class Meter:
         with self.lock:
             for name, moment in report.stats.admitted.items():
                 if (timing := self.timings.get(name)) and not timing.admitted:  # not its return after a preemption
-                    timing.admitted = moment
+                    timing.admitted = min(max(moment, timing.arrived), now)  # its clock may be another machine's
             for update in report.updates:
                 if not (timing := self.timings.get(update.request_id)):
                     continue
@@ -274,14 +274,16 @@ class StatusLine:
         )
 
 
-def status_log(meter: Meter, seconds: float = 10) -> APIRouter:
-    """A router without routes, which logs a model's status for as long as its app is served."""
+def status_log(meter: Meter | list[Meter], seconds: float = 10) -> APIRouter:
+    """A router without routes, which logs each model's status while its app is served. A list of meters may grow."""
+    meters = meter if isinstance(meter, list) else [meter]
 
     async def keep_logging() -> None:
-        status = StatusLine(meter)
+        statuses: list[StatusLine] = []
         while True:
+            statuses += map(StatusLine, meters[len(statuses) :])
             await asyncio.sleep(seconds)
-            if line := status.read():
+            for line in filter(None, map(StatusLine.read, statuses)):
                 log.info("%s", line)
 
     @asynccontextmanager
@@ -321,19 +323,22 @@ def stop_profile(core: Steppable, folder: str) -> str | None:
     return path.name
 
 
-def profiling(llm: AsyncLLM, folder: str, with_stack: bool = True) -> APIRouter:
-    """The two routes that record a trace of a model's core."""
+def profiling(llm: AsyncLLM | None, folder: str, with_stack: bool = True) -> APIRouter:
+    """The two routes that record a trace of a model's core: `llm`'s, or else that of the request's `?model=`."""
     routes = APIRouter()
 
+    def asked(request: Request) -> AsyncLLM:
+        return llm or find_model(request.app.state.backend, request.query_params.get("model"))[1]
+
     @routes.post("/start_profile")
-    async def start() -> Response:
-        if not await llm.call(start_profile, with_stack):
+    async def start(request: Request) -> Response:
+        if not await asked(request).call(start_profile, with_stack):
             raise ApiError(409, "A trace is being recorded already. End it with POST /stop_profile.")
         return Response()
 
     @routes.post("/stop_profile")
-    async def stop() -> Response:
-        if not (name := await llm.call(stop_profile, folder)):
+    async def stop(request: Request) -> Response:
+        if not (name := await asked(request).call(stop_profile, folder)):
             raise ApiError(409, "No trace is being recorded. Begin one with POST /start_profile.")
         return json_response({"trace": name})
 

@@ -39,7 +39,7 @@ async function answer(question, conversation, options = {}) {
   reply.ariaBusy = "true";
   log.append(part("p", "user", question), reply);
   log.scrollTop = log.scrollHeight;
-  const body = { messages: conversation, stream: true, stream_options: { include_usage: true }, ...options };
+  const body = { model: chosen(), messages: conversation, stream: true, stream_options: { include_usage: true }, ...options };
   let ending = "";
   try {
     const stream = await request("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal: stopper.signal });

@@ -1,4 +1,4 @@
-// The three figures, drawn afresh from each snapshot.
+// The three figures of one model, drawn afresh from each snapshot.
 const [INK, QUIET, GREY, IDLE, PALE] = ["ink", "quiet", "grey", "idle", "pale"].map((name) => `var(--${name})`);
 const colour = (number) => `var(--c${number % 8})`;
 const paint = (holder) => ({ free: PALE, idle: IDLE, shared: INK })[holder] ?? colour(holder);
@@ -94,6 +94,9 @@ let recent = []; // the snapshots of the last two seconds or so
 function drawAll() {
   const [first, last] = [recent[0], recent.at(-1)];
   if (!last) return;
+  drawLanes(last);
+  byId("core").hidden = !last.stats; // in a pool, the chosen model may be on no engine
+  if (!last.stats) return;
   const rate = (last.stats.generated_tokens - first.stats.generated_tokens) / (last.time - first.time) || 0;
   for (const name of ["running", "waiting", "preemptions"]) byId(name).textContent = last.stats[name].toLocaleString("en");
   byId("rate").textContent = Math.round(rate).toLocaleString("en");
@@ -105,8 +108,9 @@ function drawAll() {
 async function watch() {
   if (!document.hidden && byId("unlock").hidden) {
     try {
-      const now = await (await request("snapshot")).json();
-      if (now.time < recent.at(-1)?.time) recent = []; // the server has restarted
+      const now = await (await request(chosen() ? `snapshot?${new URLSearchParams({ model: chosen() })}` : "snapshot")).json();
+      offer(now.pool?.models ?? []);
+      if (!(now.time >= recent.at(-1)?.time) || now.model !== recent.at(-1).model) recent = []; // a restart, or another model
       recent = [...recent.filter((old) => old === recent.at(-1) || now.time - old.time < 2), now];
       byId("status").textContent = "";
       drawAll();

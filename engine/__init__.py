@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LLM', 'LLMEngine', 'AsyncLLM', 'AsyncLLMEngine', 'EngineArgs', 'AsyncEngineArgs', 'SamplingParams',
            'StructuredOutputsParams', 'RequestOutputKind', 'RequestOutput', 'CompletionOutput', 'Logprob',
-           'ConfigError', 'RequestError']
+           'LoRARequest', 'ConfigError', 'RequestError']
 
 # %% ../nbs/99_package.ipynb #40e67b60
 from importlib import import_module
@@ -21,6 +21,7 @@ _HOMES = {
         "RequestOutput",
         "CompletionOutput",
         "Logprob",
+        "LoRARequest",
     ],
     "llm": ["LLM", "LLMEngine"],
     "async_llm": ["AsyncLLM", "AsyncLLMEngine"],
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from engine.config import AsyncEngineArgs, ConfigError, EngineArgs  # noqa: F401
     from engine.llm import LLM, LLMEngine  # noqa: F401
     from engine.params import CompletionOutput, Logprob, RequestOutput, RequestOutputKind, SamplingParams  # noqa: F401
+    from engine.params import LoRARequest as LoRARequest
     from engine.params import StructuredOutputsParams as StructuredOutputsParams
     from engine.requests import RequestError  # noqa: F401
 else:
@@ -62,6 +64,7 @@ _all_ = [
     "RequestOutput",
     "CompletionOutput",
     "Logprob",
+    "LoRARequest",
     "ConfigError",
     "RequestError",
 ]

@@ -4,8 +4,8 @@
 __all__ = ['log', 'KINDS', 'DTYPES', 'CHOICES', 'COUNTS', 'ROPE_KEYS', 'SAMPLING_DEFAULTS', 'EMBEDDER', 'PAGE', 'ModelConfig',
            'ConfigError', 'did_you_mean', 'check_type', 'EngineArgs', 'AsyncEngineArgs', 'read_json', 'apply_overrides',
            'config_class', 'check_overrides', 'read_hf_config', 'trained_context', 'read_generation_config',
-           'sampling_defaults', 'end_tokens', 'architecture_of', 'embeds', 'load_model_config', 'Limits',
-           'choose_limits']
+           'sampling_defaults', 'end_tokens', 'architecture_of', 'embeds', 'expert_shape', 'load_model_config',
+           'Limits', 'choose_limits']
 
 # %% ../nbs/00_config.ipynb #105e3317
 import difflib
@@ -40,19 +40,29 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...] = ()  # the tokens that end an answer
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
     hf: Any = field(default=None, repr=False, compare=False)  # transformers' config, for what only one family needs
+    # Some layers have many MLPs, called experts, of which each token uses a few.
+    expert_layers: tuple[int, ...] = ()
+    experts: int = 0
+    active_experts: int = 0
+    expert_size: int = 0  # as intermediate_size
     whole_hf: Any = field(default=None, repr=False, compare=False)  # the same, unless `hf` is one part of the model
 
     @property
     def layer_parameters(self) -> int:
-        """The numbers in one layer's matrices."""
+        """The numbers in one ordinary layer's matrices."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return self.hidden_size * (attention + 3 * self.intermediate_size)
+
+    def body_parameters(self, experts: int) -> int:
+        """The numbers in all the layers' matrices, counting this many of a layer's experts."""
+        more = 3 * (experts * self.expert_size - self.intermediate_size) + self.experts  # the last is for choosing
+        return self.layers * self.layer_parameters + len(self.expert_layers) * more * self.hidden_size
 
     @property
     def parameters(self) -> int:
         """The numbers in all the model's matrices."""
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        return self.layers * self.layer_parameters + embeddings
+        return self.body_parameters(self.experts) + embeddings
 
     @property
     def kv_per_token(self) -> int:
@@ -87,6 +97,7 @@ CHOICES = {
     "runner": ["auto", "generate", "pooling"],
 }
 COUNTS = ["max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"]
+COUNTS += ["max_loras", "max_lora_rank", "max_cpu_loras"]
 
 
 def check_type(name: str, value: Any, declared: Any) -> Any:
@@ -136,6 +147,11 @@ class EngineArgs:
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
     allowed_media_domains: list[str] = field(default_factory=list)
     runner: str = "auto"
+    # Whether requests may bring small changes to the weights: the adapters.
+    enable_lora: bool = False
+    max_loras: int = 1
+    max_lora_rank: int = 16
+    max_cpu_loras: int | None = None
     # How to choose tokens: the sampler.
     max_logprobs: int = 20
     seed: int | None = None
@@ -156,6 +172,8 @@ class EngineArgs:
         for name in COUNTS:
             if (value := getattr(self, name)) is not None and value < 1:
                 raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
+        if not self.enable_lora and (self.max_loras, self.max_lora_rank, self.max_cpu_loras) != (1, 16, None):
+            raise ConfigError("max_loras, max_lora_rank and max_cpu_loras would do nothing. Set enable_lora too.")
         if self.max_logprobs < 0:
             raise ConfigError(f"max_logprobs must be 0 or more, not {self.max_logprobs}.")
         if not 0 < (share := self.gpu_memory_utilization) <= 1:
@@ -337,6 +355,17 @@ def embeds(args: EngineArgs, hf: Any) -> bool:
     return headless or bool(read_json(args, "config_sentence_transformers.json", required=False))
 
 
+def expert_shape(hf: Any) -> dict[str, Any]:
+    """The fields that describe a model's experts, if it has any."""
+    experts, active = getattr(hf, "num_experts", None), getattr(hf, "num_experts_per_tok", None)
+    if not isinstance(experts, int) or not isinstance(active, int) or experts < 1:
+        return {}
+    step, dense = max(getattr(hf, "decoder_sparse_step", 1), 1), getattr(hf, "mlp_only_layers", None) or ()
+    layers = tuple(index for index in range(step - 1, hf.num_hidden_layers, step) if index not in dense)
+    size = getattr(hf, "moe_intermediate_size", None) or hf.intermediate_size
+    return {"expert_layers": layers, "experts": experts, "active_experts": active, "expert_size": size}
+
+
 def load_model_config(args: EngineArgs) -> ModelConfig:
     """Read a checkpoint's description, from a folder or the hub, without touching its weights."""
     whole, generation = read_hf_config(args), read_generation_config(args)
@@ -372,6 +401,7 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         eos_token_ids=end_tokens(args, whole, generation),
         sampling_defaults=sampling_defaults(generation) if args.generation_config == "auto" else {},
         hf=hf,
+        **expert_shape(hf),
         whole_hf=whole,
     )
 

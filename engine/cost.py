@@ -37,9 +37,10 @@ H100 = Hardware("H100", bytes_per_second=3.02e12, flops_per_second=783e12, memor
 # %% ../nbs/03_cost.ipynb #3dcdd3f7
 def matmul_work(model: ModelConfig, chunks: list[tuple[int, int]], itemsize: int = 2) -> Work:
     """A step's matrix products. The weights are read once, however many tokens pass through them."""
-    body, head = model.layers * model.layer_parameters, model.vocab_size * model.hidden_size
-    tokens = sum(new for _, new in chunks)
-    return Work((body + head) * itemsize, 2 * (body * tokens + head * len(chunks)))
+    tokens, head = sum(new for _, new in chunks), model.vocab_size * model.hidden_size
+    chosen = model.experts and round(model.experts * (1 - (1 - model.active_experts / model.experts) ** tokens))
+    read, used = model.body_parameters(chosen), model.body_parameters(model.active_experts)
+    return Work((read + head) * itemsize, 2 * (used * tokens + head * len(chunks)))
 
 # %% ../nbs/03_cost.ipynb #bf43fc76
 def attention_work(model: ModelConfig, chunks: list[tuple[int, int]], itemsize: int = 2) -> Work:

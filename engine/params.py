@@ -4,7 +4,7 @@
 __all__ = ['INT32', 'WHOLE', 'REAL', 'FLAGS', 'NEUTRAL', 'OPTIONAL', 'MAX_BIAS', 'MAX_STOPS', 'MAX_STOP_LENGTH', 'FORMS',
            'MAX_FORM_LENGTH', 'MAX_SCHEMA_DEPTH', 'MAX_MARKER_LENGTH', 'RIVAL_ENDINGS', 'check_whole', 'check_real',
            'check_list', 'RequestOutputKind', 'check_stops', 'check_bias', 'check_schema', 'StructuredOutputsParams',
-           'check_form', 'SamplingParams', 'Logprob', 'CompletionOutput', 'RequestOutput']
+           'check_form', 'SamplingParams', 'LoRARequest', 'Logprob', 'CompletionOutput', 'RequestOutput']
 
 # %% ../nbs/05_params.ipynb #45726c67
 import json
@@ -228,6 +228,15 @@ class SamplingParams:
         """A copy in which each open choice is the model's, or else the one that changes nothing."""
         chosen = {name: defaults.get(name, value) for name, value in NEUTRAL.items() if getattr(self, name) is None}
         return replace(self, **chosen)
+
+# %% ../nbs/05_params.ipynb #9bce31dd
+@dataclass(frozen=True)
+class LoRARequest:
+    """The adapter that a request runs with. It is known by its files: the name and the number are for the caller."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str  # a folder that PEFT saved, or its name on the Hugging Face hub
 
 # %% ../nbs/05_params.ipynb #46ddbce7
 @dataclass(slots=True)

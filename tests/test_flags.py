@@ -125,7 +125,7 @@ def test_command_lines_as_model_cards_give_them(serve, flags, engine, server):
         ("--tokenizer_mode mistral --config_format mistral --load_format mistral", "--config-format mistral"),
         ("-q awq", "16-bit"),
         ("--no-enable-chunked-prefill", "always on"),
-        ("--enable-lora --lora-modules a=x b=y", "--lora-modules cannot"),
+        ("--enable-sleep-mode", "--enable-sleep-mode true cannot"),
         ("--allowed-local-media-path pictures", "data URL"),
         ("--max-model-len 32x", "32K"),
         ("--max-model-len 1.5", "whole number"),

@@ -180,6 +180,7 @@ class Roster:
         self.free_rows = list(range(rows, 0, -1))
         self.tickets = count(1)
         self.settled = False  # no one has come or gone since the last ranking
+        self.pick: Callable[[Roster], Sequence | None] = lambda roster: roster.waiting[0]
 
     def enqueue(self, sequence: Sequence) -> None:
         """Put a sequence in the queue."""
@@ -199,9 +200,8 @@ class Roster:
 
     def admit(self) -> Sequence | None:
         """Start the first in the queue, if there is a row and room for it. No one passes it."""
-        if not self.waiting or not self.free_rows:
+        if not self.waiting or not self.free_rows or not (sequence := self.pick(self)):
             return None
-        sequence = self.waiting[0]
         sequence.row = self.free_rows[-1]
         if (cached := self.ledger.admit(sequence)) is None:
             sequence.row = 0
@@ -211,7 +211,8 @@ class Roster:
         if not sequence.started:
             sequence.cached = cached
         sequence.started, self.settled = True, False
-        insort(self.running, self.waiting.pop(0), key=ORDER)
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=ORDER)
         return sequence
 
     def remove(self, sequence: Sequence) -> None:
@@ -362,9 +363,9 @@ class Scheduler:
 
     def restart(self, ledger: Ledger) -> None:
         """Send everyone back to the queue of an empty cache. Only confirmed tokens are kept."""
-        tickets = self.roster.tickets  # they go on counting, so that no earlier plan can be believed
+        tickets, pick = self.roster.tickets, self.roster.pick  # tickets go on counting, so no earlier plan is believed
         self.roster = Roster(min(self.limits.rows, self.limits.budget), ledger, self.roster.policy)
-        self.roster.tickets = tickets
+        self.roster.tickets, self.roster.pick = tickets, pick
         for name, old in self.sequences.items():
             self.sequences[name] = replace(old, planned=0, expected=0, row=0, ticket=0, prompt_scores=[])
             self.roster.enqueue(self.sequences[name])

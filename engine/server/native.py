@@ -24,7 +24,7 @@ from ..frontend import Generation, Prompt, derive_seed
 from ..params import CompletionOutput, RequestOutput, RequestOutputKind, SamplingParams, StructuredOutputsParams
 from ..requests import RequestError
 from . import openai as wire
-from .app import EventStream, event, find_model, json_response, parse, read_json
+from .app import EventStream, event, find_model, find_models, json_response, parse, read_json
 from .chat import ChatRequest, find_chat
 from .routes import merge
 from ..text import Detokenizer, Tokenizer
@@ -123,6 +123,7 @@ class GenerateBody(msgspec.Struct, kw_only=True):
     cache_salt: str | None = None
     extra_key: str | None = None  # a second salt
     session_params: dict[str, Any] | None = None
+    model: str | None = None  # for a server with several
 
 
 UNSUPPORTED = {
@@ -157,7 +158,9 @@ def unbatch(given: dict[str, Any]) -> tuple[list[dict[str, Any]], bool]:
     if not 0 < len(prompts) <= MAX_SAMPLES or None in prompts:
         raise RequestError(f"{source} must hold 1 to {MAX_SAMPLES} prompts, and none may be null.", source)
     shared = {name: given[name] for name in GenerateBody.__struct_fields__ if name in given}
-    lists = {name: values for name, values in shared.items() if isinstance(values, list) and name != "stream"}
+    lists = {
+        name: values for name, values in shared.items() if isinstance(values, list) and name not in ("stream", "model")
+    }
     for name, values in lists.items():
         if len(values) != len(prompts):
             raise RequestError(f"{name} has {len(values)} values for {len(prompts)} prompts. Give one for each.", name)
@@ -361,7 +364,7 @@ async def reply(llm: AsyncLLM, samples: list[Sample], many: bool) -> Response:
 async def generate(request: Request) -> Response:
     """Continue or score one or more prompts."""
     bodies, many = await asyncio.to_thread(read_bodies, await request.body())
-    _, llm = find_model(request.app.state.backend, None)
+    _, llm = find_model(request.app.state.backend, bodies[0].model)
     if any(body.session_params for body in bodies):
         raise RequestError("This server has no sessions. Leave out session_params.", "session_params")
     return await reply(llm, await prepare(llm, bodies, await tokens_of(llm, bodies)), many)
@@ -372,13 +375,14 @@ class AbortBody(msgspec.Struct):
 
     rid: str = ""
     abort_all: bool = False
+    model: str | None = None
 
 
 @router.get("/get_model_info")
 @router.get("/model_info")
 async def model_info(request: Request) -> Response:
     """Which model /generate runs."""
-    name, llm = find_model(request.app.state.backend, None)
+    name, llm = find_model(request.app.state.backend, request.query_params.get("model"))
     paths = {"model_path": str(llm.args.model), "tokenizer_path": str(llm.args.tokenizer or llm.args.model)}
     return json_response({**paths, "served_model_name": name, "is_generation": True})
 
@@ -386,7 +390,8 @@ async def model_info(request: Request) -> Response:
 @router.api_route("/flush_cache", methods=["GET", "POST"])
 async def flush_cache(request: Request) -> Response:
     """Forget every cached prefix that no running request uses."""
-    await find_model(request.app.state.backend, None)[1].reset_prefix_cache()
+    for llm in find_models(request.app.state.backend, request.query_params.get("model")):
+        await llm.reset_prefix_cache()
     return Response("Cache flushed.\n", media_type="text/plain")
 
 
@@ -394,10 +399,11 @@ async def flush_cache(request: Request) -> Response:
 async def abort_request(request: Request) -> Response:
     """End a request, with all the samples of its batch. Its client gets what was written so far."""
     body = parse(read_json(await request.body()), AbortBody)
-    _, llm = find_model(request.app.state.backend, None)
     if not body.rid and not body.abort_all:
         raise RequestError("Give the rid of a request, or set abort_all.", "rid")
-    running = list(llm.receiver.tracker.generations)
-    endings = {rid: rid[len(body.rid) :] for rid in running if rid.startswith(body.rid)}
-    await llm.abort(running if body.abort_all else [rid for rid in endings if re.fullmatch(r"(_\d+)*", endings[rid])])
+    batch = re.compile(re.escape(body.rid) + r"(_\d+)*")
+    for llm in find_models(request.app.state.backend, body.model):
+        await llm.abort(
+            [rid for rid in list(llm.receiver.tracker.generations) if body.abort_all or batch.fullmatch(rid)]
+        )
     return Response()

@@ -44,13 +44,17 @@ def test_add_rmsnorm(width, dtype):
 def test_swiglu(dtype):
     gate_up = 4 * random(5, 2 * 1536, dtype=dtype)
     assert relative_error(ops.swiglu(gate_up), reference.swiglu(gate_up.float())) < TOLERANCE[dtype]
+    assert relative_error(ops.geglu(gate_up), reference.geglu(gate_up.float())) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("heads", "kv_heads", "dim", "normed"), [(9, 3, 64, False), (10, 10, 80, True)])
-def test_rope_and_cache(heads, kv_heads, dim, normed, dtype):
+@pytest.mark.parametrize("turned", ["all", 24, 0, "by token"])
+def test_rope_and_cache(heads, kv_heads, dim, normed, turned, dtype):
     batch, cache = random_step([(30, 1), (14, 5), (0, 2)], 8, kv_heads, dim, dtype, DEVICE)
     qkv, rope = random(8, (heads + 2 * kv_heads) * dim, dtype=dtype), random(32, dim)
+    rope = rope[:, :turned].contiguous() if turned in (24, 0) else rope
+    batch.angles = random(8, dim) if turned == "by token" else None
     norm = HeadNorm(random(dim, dtype=dtype), random(dim, dtype=dtype), 0.1) if normed else None
     expected_cache = cache.nan_to_num_().float().clone()
     expected = reference.rope_and_cache(qkv.float(), rope, expected_cache, batch, norm)
@@ -72,11 +76,13 @@ def test_matvec(inputs, dtype):
         assert relative_error(new_residual, total) < TOLERANCE[dtype]
 
 
-def check_attention(ops, chunks, group, dim, dtype):
+def check_attention(ops, chunks, group, dim, dtype, window=0, cap=0.0):
     batch, cache = random_step(chunks, ops.tile_tokens(group, dim, dtype), 2, dim, dtype, DEVICE)
+    for row, (start, _) in enumerate(chunks, 1):
+        batch.page_table[row, : max(0, start + 1 - window) // PAGE if window else 0] = 0  # page 0 is all NaN
     queries = 2 * random(len(batch.rows), 2 * group, dim, dtype=dtype)
-    expected = reference.attention(queries.float(), cache.float(), batch, dim**-0.5)
-    result = ops.attention(queries, cache, batch, dim**-0.5)
+    expected = reference.attention(queries.float(), cache.float(), batch, dim**-0.5, window, cap)
+    result = ops.attention(queries, cache, batch, dim**-0.5, window, cap)
     assert all(error < TOLERANCE[dtype] for error in map(relative_error, result, expected))
 
 
@@ -89,6 +95,15 @@ def check_attention(ops, chunks, group, dim, dtype):
 def test_attention_on_a_mixed_batch(group, dim, dtype, multiprocessors):
     chunks = [(0, 1), (63, 1), (0, 47), (200, 1), (130, 40), (15, 2)]
     check_attention(TritonOps(Card(multiprocessors, ops.card.shared_bytes)), chunks, group, dim, dtype)
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 12], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    ("window", "cap", "dim", "dtype"), [(5, 0.0, 64, torch.float32), (0, 2.0, 64, torch.float32), (81, 50.0, 256, HALF)]
+)
+def test_attention_with_a_window_and_a_cap(window, cap, dim, dtype, multiprocessors):
+    chunks = [(0, 1), (0, 47), (200, 1), (130, 40)]
+    check_attention(TritonOps(Card(multiprocessors, ops.card.shared_bytes)), chunks, 2, dim, dtype, window, cap)
 
 
 def test_attention_with_a_small_cards_tiles():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import prod
 
-from ..config import PAGE, ModelConfig
+from ..config import PAGE, Limits, ModelConfig
 from ..scheduler.scheduler import PageChange, Sequence
 
 # %% ../../nbs/20_kvcache.ipynb #cb3c37a4
@@ -39,6 +39,15 @@ class LayerGroup:
     def page_bytes(self, itemsize: int) -> int:
         """The size of one page."""
         return prod(self.page_shape) * itemsize
+
+    @property
+    def tables(self) -> int:
+        """How many page tables a request has."""
+        return 1
+
+    def longest(self, pages: int, limits: Limits) -> int:
+        """The longest request, within the limits, that this many pages can serve."""
+        return min(limits.context, pages * PAGE)
 
 # %% ../../nbs/20_kvcache.ipynb #b827fcb6
 class PagePool:

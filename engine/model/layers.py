@@ -6,7 +6,7 @@ __all__ = ['unloaded', 'Weight', 'Linear', 'Kit', 'Attention', 'MLP', 'Block', '
 # %% ../../nbs/26_layers.ipynb #80aeeffe
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -76,13 +76,13 @@ class Attention(nn.Module):
         self.out = kit.linear(kit.ops, queries, {f"{name}.o_proj": config.hidden_size}, out_bias)
         self.q_norm = Weight(f"{name}.q_norm", config.head_dim) if head_norm else None
         self.k_norm = Weight(f"{name}.k_norm", config.head_dim) if head_norm else None
-        self.scale, self.eps = config.head_dim**-0.5, config.hf.rms_norm_eps
+        self.scale, self.cap, self.eps = config.head_dim**-0.5, 0.0, config.hf.rms_norm_eps if head_norm else 0.0
 
     def attend(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         """All that happens between the two products: (tokens, heads * head_dim)."""
         norm = HeadNorm(self.q_norm.weight, self.k_norm.weight, self.eps) if self.q_norm and self.k_norm else None
         queries = self.ops.rope_and_cache(qkv, rope, cache, batch, norm)  # (tokens, heads, head_dim)
-        return self.ops.attention(queries, cache, batch, self.scale).flatten(1)
+        return self.ops.attention(queries, cache, batch, self.scale, batch.window, self.cap).flatten(1)
 
     def forward(self, x: Tensor, rope: Tensor, cache: Tensor, batch: Batch) -> Tensor:
         mixed = self.attend(self.qkv(x), rope, cache, batch)
@@ -162,7 +162,7 @@ class Decoder(nn.Module):
         residual = None
         for block, layer_cache in zip(self.blocks, cache.unbind(1), strict=True):
             if only is not None and block is self.blocks[-1]:
-                batch = Batch(batch.rows, batch.positions, batch.page_table, only, batch.wide[:0], kept=only[:, 0])
+                batch = replace(batch, narrow=only, wide=batch.wide[:0], kept=only[:, 0], shared=None, skips=None)
             x, residual = block(x, residual, self.rope, layer_cache, batch)
         return self.ops.add_rmsnorm(x, residual, self.norm.weight, self.config.hf.rms_norm_eps)[0]
 

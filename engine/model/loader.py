@@ -10,7 +10,7 @@ import json
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -128,9 +128,10 @@ def give_memory(model: Decoder, pool: SlabPool, dtype: torch.dtype, context: int
     return arena
 
 
-def targets_of(model: nn.Module) -> dict[str, Tensor]:
-    """For each tensor that the checkpoint should hold, the memory that it goes into."""
-    parts: list[dict[str, Tensor]] = [getattr(module, "targets", dict)() for module in model.modules()]
+def targets_of(model: nn.Module, stored: Container[str] = ()) -> dict[str, Tensor]:
+    """For each tensor that the checkpoint should hold, its memory. A part with two layouts is shown what is stored."""
+    modules: list[Any] = list(model.modules())
+    parts = [m.targets_among(stored) if hasattr(m, "targets_among") else getattr(m, "targets", dict)() for m in modules]
     return {name: target for part in parts for name, target in part.items()}
 
 # %% ../../nbs/28_loader.ipynb #31fc7fe1
@@ -233,7 +234,7 @@ def load_model(args: EngineArgs, kit: Kit, pool: SlabPool, dtype: torch.dtype, c
             arena.shrink()
             untied = replace(kit, config=replace(kit.config, tied_embeddings=False))
             return load_model(args, untied, pool, dtype, context)
-        copy_weights(paths, targets_of(model), naming)
+        copy_weights(paths, targets_of(model, read_headers(paths, naming)), naming)
     except BaseException:
         arena.shrink()
         raise

@@ -6,7 +6,7 @@ __all__ = ['MAX_SPLITS', 'CARDS', 'NARROW', 'WIDE', 'LOG2_E', 'attend', 'attenti
 
 # %% ../../nbs/31_attention.ipynb #7caef0e4
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import isqrt
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from .reference import Batch
 def attend(
     mixed, top, total, q, head_cache, pages, positions, begin, end, scale,
     MASKED: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    WINDOW: tl.constexpr = 0, CAP: tl.constexpr = 0,
 ):  # fmt: skip
     """Fold the keys from `begin` to `end` into a running softmax. Unless MASKED, every query sees them all."""
     dims = tl.arange(0, q.shape[1])[None, :]
@@ -32,8 +33,12 @@ def attend(
         places = head_cache + (page * PAGE_STRIDE + (keys % PAGE) * DIM)[:, None] + dims
         inside = exists[:, None] & ((dims < DIM) | (q.shape[1] == DIM))
         scores = tl.dot(q, tl.trans(tl.load(places, inside, 0.0)), input_precision="ieee")  # (queries, KEYS)
+        if CAP > 0:  # CAP * tanh(score / CAP), with `scale` put on and taken off again
+            scores = (1 - 2 / (1 + tl.exp2(scores * (2 * scale / CAP)))) * (CAP * 1.4426950408889634 / scale)
         if MASKED:
             scores = tl.where(keys[None, :] <= positions[:, None], scores, -float("inf"))
+        if WINDOW > 0:
+            scores = tl.where(keys[None, :] > positions[:, None] - WINDOW, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=1) * scale)
         weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
         values = tl.load(places + PAGE * DIM, inside, 0.0)  # not just weighted by 0: stale memory may hold NaN
@@ -46,7 +51,8 @@ def attend(
 def attention_kernel(
     queries, cache, out, log_sums, tiles, skips, rows, token_positions, page_table, scale, part_count,
     GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TABLE_STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, WIDE: tl.constexpr, EARLY: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr, WIDE: tl.constexpr,
+    WINDOW: tl.constexpr, CAP: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program: one tile, with all the query heads of one KV head, over one split of the keys."""
     take_turn(EARLY)
@@ -65,18 +71,24 @@ def attention_kernel(
     mixed = tl.zeros((QUERIES, DIMS), tl.float32)
     top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.zeros((QUERIES,), tl.float32)
     head_cache, positions, end = cache + kv_head * 2 * PAGE * DIM, start + token, start + count
-    if WIDE:  # the keys before the tile need no mask
+    if WIDE and WINDOW > 0:
+        begin = tl.maximum(0, start + 1 - WINDOW)
+    elif WIDE:  # the keys before the tile need no mask
         begin = start // KEYS * KEYS
         mixed, top, total = attend(
-            mixed, top, total, q, head_cache, pages, positions, 0, begin, scale, False, KEYS, DIM, PAGE, PAGE_STRIDE
-        )
+            mixed, top, total, q, head_cache, pages, positions, 0, begin, scale,
+            False, KEYS, DIM, PAGE, PAGE_STRIDE, 0, CAP,
+        )  # fmt: skip
     else:
         skip = 0 if skips is None else tl.load(skips + tile)
+        if WINDOW > 0:
+            skip = tl.maximum(0, end - WINDOW)
         share = tl.cdiv(end - skip, splits * KEYS) * KEYS
         begin, end = skip + split * share, tl.minimum(end, skip + (split + 1) * share)
     mixed, top, total = attend(
-        mixed, top, total, q, head_cache, pages, positions, begin, end, scale, True, KEYS, DIM, PAGE, PAGE_STRIDE
-    )
+        mixed, top, total, q, head_cache, pages, positions, begin, end, scale,
+        True, KEYS, DIM, PAGE, PAGE_STRIDE, WINDOW, CAP,
+    )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)  # a split may have had no keys
     if log_sums is not None:
@@ -179,7 +191,7 @@ LOG2_E = 1.4426950408889634
 
 def launch_tiles(
     queries: Tensor, cache: Tensor, batch: Batch, scale: float, card: Card, wide: bool, out: Tensor,
-    log_sums: Tensor | None = None, splits: int = 1, skips: Tensor | None = None,
+    log_sums: Tensor | None = None, splits: int = 1, skips: Tensor | None = None, window: int = 0, cap: float = 0.0,
 ) -> None:  # fmt: skip
     """Run the wide tiles or the narrow ones. With `log_sums`, `out` receives partial results."""
     (_, heads, dim), kv_heads, tiles = queries.shape, cache.shape[1], batch.wide if wide else batch.narrow
@@ -188,20 +200,24 @@ def launch_tiles(
         queries, cache, out, log_sums, tiles, skips, batch.rows, batch.positions, batch.page_table,
         scale * LOG2_E, 1 if log_sums is None else log_sums.shape[2],
         heads // kv_heads, dim, PAGE, cache.stride(0), batch.page_table.stride(0),
-        tiling.queries, tiling.keys, max(16, power_of_two(dim)), wide, **tiling.options, **early(out.device),
+        tiling.queries, tiling.keys, max(16, power_of_two(dim)), wide, window, cap,
+        **tiling.options, **early(out.device),
     )  # fmt: skip
 
 
-def attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float, card: Card) -> Tensor:
+def attention(
+    queries: Tensor, cache: Tensor, batch: Batch, scale: float, card: Card, window: int = 0, cap: float = 0.0
+) -> Tensor:
     """Causal attention through the page table: one launch for the wide tiles, and one or two for the narrow."""
     (_, heads, dim), tiles, out = queries.shape, len(batch.narrow), torch.empty_like(queries)
+    launch = partial(launch_tiles, queries, cache, batch, scale, card, window=window, cap=cap)
     if len(batch.wide):
-        launch_tiles(queries, cache, batch, scale, card, True, out)
+        launch(True, out)
     if tiles and (splits := choose_splits(card, tiles * cache.shape[1])) > 1:
         parts = queries.new_empty((tiles, heads, splits, dim), dtype=torch.float32)
         log_sums = parts.new_empty((tiles, heads, splits))
-        launch_tiles(queries, cache, batch, scale, card, False, parts, log_sums, splits)
+        launch(False, parts, log_sums, splits)
         merge(parts, log_sums, batch.narrow, out)
     elif tiles:
-        launch_tiles(queries, cache, batch, scale, card, False, out)
+        launch(False, out)
     return out

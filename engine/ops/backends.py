@@ -5,6 +5,7 @@ __all__ = ['current_card', 'TritonOps', 'triton_obstacle', 'choose_ops']
 
 # %% ../../nbs/33_backends.ipynb #a5e76618
 import os
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,7 @@ class TritonOps:
     linear = staticmethod(F.linear)
     add_rmsnorm = staticmethod(add_rmsnorm)
     swiglu = staticmethod(swiglu)
+    geglu = staticmethod(partial(swiglu, gelu=True))
     rope_and_cache = staticmethod(rope_and_cache)
     sample = staticmethod(sample)
 
@@ -45,9 +47,11 @@ class TritonOps:
         """As many tokens as fill a program's queries with their heads."""
         return choose_tiling(self.card, True, group, head_dim, dtype.itemsize).queries // group
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, cap: float = 0.0
+    ) -> Tensor:
         """Paged attention, tiled for this card."""
-        return attention(queries, cache, batch, scale, self.card)
+        return attention(queries, cache, batch, scale, self.card, window, cap)
 
 # %% ../../nbs/33_backends.ipynb #65de6e61
 def triton_obstacle(device: Device) -> str | None:

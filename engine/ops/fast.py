@@ -26,8 +26,10 @@ class FastOps(TritonOps):
         """A tiler that looks for shared prefixes."""
         return SharingTiler(limits, tile_tokens)
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, cap: float = 0.0
+    ) -> Tensor:
         """Paged attention that reads shared prefixes once, in the steps that have some."""
-        if batch.shared is None:
-            return super().attention(queries, cache, batch, scale)
+        if batch.shared is None or window or cap:  # the shared kernel knows neither
+            return super().attention(queries, cache, batch, scale, window, cap)
         return shared_attention(queries, cache, batch, scale, self.card)

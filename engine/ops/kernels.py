@@ -42,7 +42,7 @@ def early(device: torch.device) -> dict[str, bool]:
 
 # %% ../../nbs/30_kernels.ipynb #5bb60bfd
 @triton.jit
-def swiglu_kernel(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def swiglu_kernel(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, EARLY: tl.constexpr):
     """One program: BLOCK columns of one token."""
     take_turn(EARLY)
     token = tl.program_id(0).to(tl.int64)
@@ -50,14 +50,15 @@ def swiglu_kernel(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY:
     inside = columns < WIDTH
     gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, inside)
+    steepened = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate  # 2 * sqrt(2 / pi)
+    tl.store(out + token * WIDTH + columns, gate / (1 + tl.exp(-steepened)) * up, inside)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    """silu(first half) * second half, in one pass."""
+def swiglu(gate_up: Tensor, gelu: bool = False) -> Tensor:
+    """silu(first half) * second half, in one pass. gelu's tanh form is the same with a steeper sigmoid."""
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    swiglu_kernel[tokens, -(-width // 1024)](gate_up, out, width, 1024, **early(out.device))
+    swiglu_kernel[tokens, -(-width // 1024)](gate_up, out, width, 1024, gelu, **early(out.device))
     return out
 
 # %% ../../nbs/30_kernels.ipynb #1f034241
@@ -92,47 +93,44 @@ def add_rmsnorm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) 
 # %% ../../nbs/30_kernels.ipynb #e28c8367
 @triton.jit
 def rotate_heads(
-    source,
-    target,
-    angles,
-    norm,
-    eps,
-    heads,
-    COUNT: tl.constexpr,
-    STRIDE: tl.constexpr,
-    DIM: tl.constexpr,
-    HALF: tl.constexpr,
-):
+    source, target, angles, norm, eps, heads,
+    COUNT: tl.constexpr, STRIDE: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, TURNED: tl.constexpr,
+):  # fmt: skip
     """Normalise some heads if there are weights for it, rotate them, and write them STRIDE apart."""
     pairs = tl.arange(0, HALF)[None, :]
     in_head = pairs < DIM // 2
     inside = (heads < COUNT) & in_head
-    a = tl.load(source + heads * DIM + pairs, inside, 0.0).to(tl.float32)  # (heads, HALF)
-    b = tl.load(source + heads * DIM + DIM // 2 + pairs, inside, 0.0).to(tl.float32)
-    cos, sin = tl.load(angles + pairs, in_head), tl.load(angles + DIM // 2 + pairs, in_head)
+    first, second, turns = pairs, DIM // 2 + pairs, pairs < TURNED // 2
+    if TURNED < DIM:
+        first, second = tl.where(turns, pairs, TURNED // 2 + pairs), tl.where(turns, TURNED // 2 + pairs, second)
+    a = tl.load(source + heads * DIM + first, inside, 0.0).to(tl.float32)  # (heads, HALF)
+    b = tl.load(source + heads * DIM + second, inside, 0.0).to(tl.float32)
+    cos, sin = tl.load(angles + pairs, turns, 1.0), tl.load(angles + TURNED // 2 + pairs, turns, 0.0)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / DIM + eps)
-        a *= scale * tl.load(norm + pairs, in_head).to(tl.float32)
-        b *= scale * tl.load(norm + DIM // 2 + pairs, in_head).to(tl.float32)
-    tl.store(target + heads * STRIDE + pairs, a * cos - b * sin, inside)
-    tl.store(target + heads * STRIDE + DIM // 2 + pairs, b * cos + a * sin, inside)
+        a *= scale * tl.load(norm + first, in_head).to(tl.float32)
+        b *= scale * tl.load(norm + second, in_head).to(tl.float32)
+    tl.store(target + heads * STRIDE + first, a * cos - b * sin, inside)
+    tl.store(target + heads * STRIDE + second, b * cos + a * sin, inside)
 
 # %% ../../nbs/30_kernels.ipynb #4c4bb4e6
 @triton.jit
 def rope_and_cache_kernel(
     qkv, queries, cache, rope, rows, positions, page_table, query_norm, key_norm, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, BLOCK: tl.constexpr,
-    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TABLE_STRIDE: tl.constexpr, EARLY: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, TABLE_STRIDE: tl.constexpr,
+    TURNED: tl.constexpr, BY_TOKEN: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program: BLOCK of one token's query heads, or BLOCK of its KV heads."""
     take_turn(EARLY)
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + token)
-    source, angles = qkv + token * (HEADS + 2 * KV_HEADS) * DIM, rope + position * DIM
+    source, angles = qkv + token * (HEADS + 2 * KV_HEADS) * DIM, rope + (token if BY_TOKEN else position) * TURNED
     QUERY_PARTS: tl.constexpr = (HEADS + BLOCK - 1) // BLOCK
     if part < QUERY_PARTS:
         heads = part * BLOCK + tl.arange(0, BLOCK)[:, None]
-        rotate_heads(source, queries + token * HEADS * DIM, angles, query_norm, eps, heads, HEADS, DIM, DIM, HALF)
+        target = queries + token * HEADS * DIM
+        rotate_heads(source, target, angles, query_norm, eps, heads, HEADS, DIM, DIM, HALF, TURNED)
     else:
         heads = (part - QUERY_PARTS) * BLOCK + tl.arange(0, BLOCK)[:, None]
         page = tl.load(page_table + tl.load(rows + token) * TABLE_STRIDE + position // PAGE)
@@ -140,7 +138,8 @@ def rope_and_cache_kernel(
         dims = tl.arange(0, 2 * HALF)[None, :]
         inside = (heads < KV_HEADS) & (dims < DIM)
         values = tl.load(source + (HEADS + KV_HEADS + heads) * DIM + dims, inside)
-        rotate_heads(source + HEADS * DIM, slot, angles, key_norm, eps, heads, KV_HEADS, 2 * PAGE * DIM, DIM, HALF)
+        keys = source + HEADS * DIM
+        rotate_heads(keys, slot, angles, key_norm, eps, heads, KV_HEADS, 2 * PAGE * DIM, DIM, HALF, TURNED)
         tl.store(slot + (2 * heads + 1) * PAGE * DIM + dims, values, inside)
 
 
@@ -148,11 +147,11 @@ def rope_and_cache(qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch, norm:
     """Rotate queries and keys, store keys and values, and return the queries, in one launch."""
     tokens, kv_heads, dim, block = qkv.shape[0], cache.shape[1], cache.shape[-1], 8
     heads = qkv.shape[1] // dim - 2 * kv_heads
-    queries = qkv.new_empty(tokens, heads, dim)
+    queries, rope = qkv.new_empty(tokens, heads, dim), rope if batch.angles is None else batch.angles
     norms = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
     rope_and_cache_kernel[tokens, -(-heads // block) + -(-kv_heads // block)](
         qkv, queries, cache, rope, batch.rows, batch.positions, batch.page_table, *norms,
         heads, kv_heads, dim, power_of_two(dim // 2), block, PAGE, cache.stride(0), batch.page_table.stride(0),
-        num_warps=2, **early(qkv.device),
+        rope.shape[1], batch.angles is not None, num_warps=2, **early(qkv.device),
     )  # fmt: skip
     return queries

@@ -2,7 +2,8 @@
 
 # %% auto #0
 __all__ = ['Tile', 'GATHERED_KEYS', 'FEW_TOKENS', 'plan_tiles', 'Batch', 'HeadNorm', 'Ops', 'rmsnorm', 'add_rmsnorm', 'swiglu',
-           'rotate', 'rope_and_cache', 'Gather', 'bunch_tiles', 'plan_gather', 'mix', 'attention', 'linear', 'TorchOps']
+           'geglu', 'rotate', 'rope_and_cache', 'Gather', 'bunch_tiles', 'plan_gather', 'mix', 'attention', 'linear',
+           'TorchOps']
 
 # %% ../../nbs/25_reference.ipynb #f354e59b
 from dataclasses import dataclass, field
@@ -47,6 +48,8 @@ class Batch:
     kept: Tensor | None = None  # (n,) if only these tokens go on after attention
     shared: Tensor | None = None  # (n, 3) first narrow tile, tiles, and how many first keys they have in common
     skips: Tensor | None = None  # (narrow tiles,) how many of its first keys a shared tile covers
+    window: int = 0  # if not 0, the page table is good only for this many keys up to each token's own
+    angles: Tensor | None = None  # (tokens, head_dim) each token's cosines and sines, in place of the RoPE table's
     gathers: dict[int, list["Gather"]] = field(default_factory=dict, init=False, repr=False)  # by window
 
     @cached_property
@@ -81,10 +84,15 @@ class Ops(Protocol):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """silu(first half) * second half."""
 
+    def geglu(self, gate_up: Tensor) -> Tensor:
+        """gelu(first half) * second half, with gelu in its tanh form."""
+
     def rope_and_cache(self, qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch, norm: HeadNorm | None) -> Tensor:
         """Rotate queries and keys, store keys and values, and return the queries as (tokens, heads, head_dim)."""
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, cap: float = 0.0
+    ) -> Tensor:
         """Causal attention of each tile over its row's pages. A token that is in no tile gets any value."""
 
     def sample(self, logits: Tensor, knobs: Tensor, positions: Tensor) -> Tensor:
@@ -107,9 +115,17 @@ def swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate) * up
 
+
+def geglu(gate_up: Tensor) -> Tensor:
+    """gelu(first half) * second half."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.gelu(gate, approximate="tanh") * up
+
 # %% ../../nbs/25_reference.ipynb #80ee5886
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Turn the pairs (i, i + head_dim / 2) of each head. `angles` holds a token's cosines, then its sines."""
+    if (turned := angles.shape[1]) < x.shape[-1]:
+        return torch.cat([rotate(x[..., :turned], angles), x[..., turned:]], dim=-1) if turned else x
     (a, b), (cos, sin) = x.chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
@@ -122,7 +138,8 @@ def rope_and_cache(qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch, norm:
     if norm:
         queries, keys = both.split_with_sizes(sizes, dim=1)
         both = torch.cat([rmsnorm(queries, norm.query, norm.eps), rmsnorm(keys, norm.key, norm.eps)], dim=1)
-    queries, keys = rotate(both, rope.index_select(0, batch.positions)).split_with_sizes(sizes, dim=1)
+    angles = rope.index_select(0, batch.positions) if batch.angles is None else batch.angles
+    queries, keys = rotate(both, angles).split_with_sizes(sizes, dim=1)
     pages, places = batch.slots
     cache[pages, :, :, places] = torch.stack([keys, values], dim=2)
     return queries
@@ -211,6 +228,7 @@ class TorchOps:
     linear = staticmethod(linear)
     add_rmsnorm = staticmethod(add_rmsnorm)
     swiglu = staticmethod(swiglu)
+    geglu = staticmethod(geglu)
     rope_and_cache = staticmethod(rope_and_cache)
     attention = staticmethod(attention)
     sample = staticmethod(sample)

@@ -136,7 +136,7 @@ def test_command_lines_as_model_cards_give_them(serve, flags, engine, server):
         ("--dtype.x 9", "dtype"),
         ("--rope-scaling {rope_type:yarn}", "double quotes"),
         ("--enforce-eager=perhaps", "true or false"),
-        ("another", "another"),
+        ("another --served-model-name chat", "about one model"),
         ("--api-key ''", "not empty"),
         ("--allow-credentials", "--allowed-origins"),
         ("--allowed-origins https://a.example/", "no path"),

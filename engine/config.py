@@ -36,6 +36,7 @@ class ModelConfig:
     head_dim: int
     context: int
     tied_embeddings: bool = False
+    windows: tuple[int, ...] = field(default=(), kw_only=True)  # how far back each layer looks, if any has a limit
     dtype: str = "bfloat16"
     eos_token_ids: tuple[int, ...] = ()  # the tokens that end an answer
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -416,6 +417,7 @@ class Limits:
     budget: int  # tokens in a step
     rows: int  # requests that run at once
     context: int  # tokens in a request, prompt and output together
+    tables: int = field(default=1, repr=False)  # page tables in a row: more only for a model with sliding windows
 
 
 def choose_limits(args: EngineArgs, model: ModelConfig, on_gpu: bool) -> Limits:

@@ -17,14 +17,14 @@ import torch
 
 from .config import PAGE, ConfigError, EngineArgs, Limits, ModelConfig, choose_limits, load_model_config, log
 from .device import Device
-from .kvcache.pages import LayerGroup, PagedLedger, PagePool, pages_for
+from .kvcache.pages import LayerGroup, PagedLedger, PagePool
 from .kvcache.radix import PrefixLedger
 from .kvcache.slabs import Arena, SlabPool
 from .logits import SLICE
 from .model.layers import Decoder, Kit
 from .model.loader import load_model
 from .ops.backends import choose_ops
-from .registry import FEATURES, GRAMMARS, POLICIES
+from .registry import FEATURES, GRAMMARS, POLICIES, WINDOWS
 from .requests import Request, Stats, Update, check_request
 from .runner.rows import Tiler, row_tables
 from .runner.runner import Flight, Runner
@@ -164,7 +164,7 @@ def build_runner(args: EngineArgs, model: Decoder, cache: KVCache, limits: Limit
     """A runner with the best tiler that the back end offers."""
     ops, config = model.ops, model.config
     tiler = Tiler(limits, ops.tile_tokens(config.heads // config.kv_heads, config.head_dim, cache.tensor.dtype))
-    if isinstance(ops, Tuned) and args.enable_prefix_caching and not args.disable_cascade_attn:
+    if isinstance(ops, Tuned) and args.enable_prefix_caching and not (args.disable_cascade_attn or config.windows):
         tiler = ops.tiler(limits, tiler.tile_tokens)
     kind: type[Runner] = getattr(model, "runner_kind", Runner)  # a model that gives no tokens brings its own
     return kind(model, cache.tensor, limits, device, tiler)
@@ -188,14 +188,15 @@ def assemble(
     """Load the weights, and size the cache from what is left. `cleanup` learns how to undo each."""
     limits, ops = choose_limits(args, config, device.is_gpu), choose_ops(args.ops, device)
     dtype, group = device.choose_dtype(args.dtype, config.dtype), LayerGroup.of(config)
+    limits = replace(limits, tables=group.tables)
     POLICIES.get(args.scheduling_policy)  # a misspelt name should not cost a load
     model, weights = load(args, Kit(config, ops), device.slabs, dtype, limits.context)
     cleanup.callback(weights.shrink)
     working = working_bytes(config, limits, dtype) + adapter_bytes(args, config, dtype)
     pages = count_pages(args, device, group.page_bytes(dtype.itemsize), working)
-    if pages < pages_for(limits.context):
-        log.warning("The KV cache holds %d tokens, so the context is lowered from %d.", pages * PAGE, limits.context)
-        limits = replace(limits, context=pages * PAGE)
+    if (longest := group.longest(pages, limits)) < limits.context:
+        log.warning("The KV cache holds %d tokens, so the context is lowered from %d.", longest, limits.context)
+        limits = replace(limits, context=longest)
     cache = KVCache(group, pages, dtype, device)
     cleanup.callback(cache.arena.shrink)
     runner = build_runner(args, model, cache, limits, device)
@@ -205,7 +206,8 @@ def assemble(
 # %% ../nbs/37_core.ipynb #5633d7d9
 def features(args: EngineArgs, model: Decoder) -> list[Callable[["Core"], None]]:
     """What this model and these options add to a plain core."""
-    own = [model.attach] if hasattr(model, "attach") else []
+    own = [WINDOWS.get("attach")] if model.config.windows else []
+    own += [model.attach] if hasattr(model, "attach") else []
     return [*own, *(FEATURES.get(option) for option in FEATURES.parts if getattr(args, option))]  # type: ignore[list-item]
 
 # %% ../nbs/37_core.ipynb #4201efef
@@ -227,7 +229,7 @@ class Core:
         log.info(
             "%s runs on %s in %s with %s, %d CUDA graphs, and a KV cache of up to %d tokens.",
             args.model, self.device.torch, loop.cache.tensor.dtype, type(runner.model.ops).__name__,
-            len(runner.graphs.recorded), loop.cache.pages * PAGE,
+            len(runner.graphs.recorded), loop.cache.pages // self.limits.tables * PAGE,
         )  # fmt: skip
 
     @property

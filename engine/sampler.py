@@ -37,6 +37,7 @@ def cutoff(logits: Tensor, temperature: float, top_p: float, min_p: float, top_k
     if 0 < top_k < len(kept):
         kept = kept[kept >= kept.topk(top_k).values[-1]]
     if top_p < 1:
+        kept = kept.cpu() if kept.is_mps else kept  # Apple's GPUs have no float64
         shares = (kept.double() / temperature).softmax(0)
         (likely,) = torch.where(shares * len(kept) > (1 - top_p) / 2)  # the others together are too little to matter
         kept, order = kept[likely].sort(descending=True)

@@ -64,7 +64,7 @@ def row_tables(limits: Limits) -> dict[str, tuple[int, ...]]:
     rows = limits.rows + 1
     return {
         "tokens": (rows, limits.context),
-        "pages": (rows, pages_for(limits.context)),
+        "pages": (rows * limits.tables, pages_for(limits.context)),
         "computed": (rows,),  # how many of a row's tokens are in the KV cache
         "knobs": (rows, KNOBS),
         "token_rows": (limits.budget,),

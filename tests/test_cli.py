@@ -30,7 +30,7 @@ def refusal(*words):
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        (["serve"], "Missing argument"),
+        (["serve"], "Name a model"),
         (["srve", "m"], "serve"),
         (["serve", "m", "--max-model-length", "9"], "--max-model-len"),
         (["serve", "m", "--max-num-seqs", "many"], "--max-num-seqs"),

@@ -82,6 +82,12 @@ class ModelEntry:
         """Every name that it answers to."""
         return list(dict.fromkeys([self.name, *self.serving.get("served_model_name", ())]))
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """The same model, with these fields of `EngineArgs` wherever it does not choose for itself."""
+        options = {**defaults, **self.options}
+        context = options.pop("max_model_len", None)
+        return replace(self, max_model_len=self.max_model_len or context, options=options)
+
 
 SHARED = {  # the options of `engine serve` that concern more than one model, and what to do instead
     "model": "Give `name`, and `path` if it differs.",

@@ -225,7 +225,7 @@ def find_model(backend: Backend[Engine], name: str | None) -> tuple[str, Engine]
 def find_models(backend: Backend[Engine], name: str | None) -> list[Engine]:
     """For a request that may concern every model: the engine of the one that it names, or else all that are ready."""
     names = [name] if name else [card.id for card in backend.cards() if card.ready]
-    return list(dict.fromkeys(find_model(backend, each)[1] for each in names))
+    return [find_model(backend, each)[1] for each in names]
 
 # %% ../../nbs/40_server.ipynb #e9c5d7d0
 def create_app(

@@ -11,7 +11,7 @@ import threading
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -135,6 +135,7 @@ class Meter:
         self.ended = dict.fromkeys(get_args(FinishReason), 0)
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.lock = threading.Lock()  # steps come on the receiver's thread, and the rest on the event loop
+        self.more: Callable[[], Iterable[tuple[str, str, str, Any]]] = tuple  # readings that others keep for this model
         llm.receiver.watchers.append(self)
 
     def arrived(self, generation: Generation) -> None:
@@ -228,7 +229,7 @@ class Collector:
         metrics: dict[str, Metric] = {}
         for meter in self.meters:
             with meter.lock:
-                found = list(readings(meter))
+                found = [*readings(meter), *meter.more()]
             for name, kind, meaning, value in found:
                 metric = metrics.setdefault(name, Metric(f"vllm:{name}", meaning, kind))
                 samples = value if isinstance(value, list) else [("_total" if kind == "counter" else "", {}, value)]

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
+from pkgutil import resolve_name
 from tempfile import TemporaryFile
 from typing import Annotated, Any, Literal
 
@@ -54,6 +55,7 @@ class ServerArgs:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     enable_auto_tool_choice: bool | None = None
+    lora_modules: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if not all(re.fullmatch(r"[!-~]+( +[!-~]+)*", key) for key in self.api_key):
@@ -120,6 +122,8 @@ def build_app(llm: AsyncLLM, options: ServerArgs) -> FastAPI:
     parsers = chat.ChatOptions(options.tool_call_parser, options.reasoning_parser, options.enable_auto_tool_choice)
     for name in backend.names:
         chat.set_chat_options(app, name, parsers)
+    if llm.args.enable_lora:  # adapters answer to names of their own
+        resolve_name("engine.adapters:serve_adapters")(app, {backend.names[0]: options.lora_modules})
     meter, places = metrics.Meter(llm, backend.names[0]), guard.Places(options.max_num_queued_reqs)
     app.state.meters, llm.admit = [meter], places.take
     app.include_router(live.watching(llm, backend.names[0]))
@@ -139,5 +143,7 @@ def warn_if_open(listener: socket.socket, options: ServerArgs) -> None:
 
 def serve_all(args: EngineArgs, listener: socket.socket, options: ServerArgs) -> None:
     """Load a model and serve every API on an open port, until the process is told to stop."""
+    if options.lora_modules and not args.enable_lora:
+        raise ConfigError("--lora-modules needs --enable-lora.")
     warn_if_open(listener, options)
     routes.serve_model(args, listener, lambda llm: build_app(llm, options))

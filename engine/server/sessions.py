@@ -59,8 +59,8 @@ MAX_TURNS, MAX_TOKENS = 256, 2**19  # remembered by one session
 class Session:
     """The turns that a client can go on from, by rid, the least recently used first."""
 
-    def __init__(self, llm: AsyncLLM, timeout: float) -> None:
-        self.llm, self.timeout = llm, timeout
+    def __init__(self, llm: AsyncLLM, timeout: float, model: str | None = None) -> None:
+        self.llm, self.timeout, self.model = llm, timeout, model
         self.turns: dict[str, Turn] = {}
         self.opened = self.used = time.monotonic()
 
@@ -175,6 +175,7 @@ class OpenBody(msgspec.Struct):
     session_id: Annotated[str, msgspec.Meta(min_length=1, max_length=256)] | None = None
     timeout: Annotated[float, msgspec.Meta(ge=0.1, le=MAX_AGE)] = TIMEOUT
     streaming: bool = False
+    model: str | None = None
 
 
 class CloseBody(msgspec.Struct):
@@ -198,8 +199,8 @@ async def open_session(request: Request) -> Response:
     body = parse(read_json(await request.body()), OpenBody)
     if body.streaming:
         raise RequestError("This server does not support streaming sessions. Leave out streaming.", "streaming")
-    name, (_, llm) = body.session_id or uuid.uuid4().hex, find_model(request.app.state.backend, None)
-    sessions_of(request.app).open(name, Session(llm, body.timeout))
+    name, (model, llm) = body.session_id or uuid.uuid4().hex, find_model(request.app.state.backend, body.model)
+    sessions_of(request.app).open(name, Session(llm, body.timeout, model))
     return json_response(name)
 
 
@@ -224,10 +225,14 @@ def session_params(body: native.GenerateBody) -> SessionParams | None:
 async def generate(request: Request) -> Response:
     """Continue or score one or more prompts, which may be turns of sessions."""
     bodies, many = await asyncio.to_thread(native.read_bodies, await request.body())
-    sessions, (_, llm) = sessions_of(request.app), find_model(request.app.state.backend, None)
+    sessions = sessions_of(request.app)
     places = {index: params for index, body in enumerate(bodies) if (params := session_params(body))}
     if len(places) > MAX_TURNS:
         raise RequestError(f"One request may make at most {MAX_TURNS} turns. Send fewer.", "session_params")
+    joined = [sessions.find(params.id) for params in places.values()]
+    model, llm = find_model(request.app.state.backend, bodies[0].model or (joined[0].model if joined else None))
+    if any(session.llm.receiver is not llm.receiver for session in joined):
+        raise RequestError(f"That session was not opened on {model!r}. Leave out model, or open another.", "model")
     prompts = await native.tokens_of(llm, bodies)
     opening = llm.tokenizer.encode([""])[0][:1] if places else []
     for index, params in places.items():

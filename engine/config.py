@@ -143,6 +143,7 @@ class EngineArgs:
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
     num_gpu_blocks_override: int | None = None
+    kv_offloading_size: float | None = None  # GiB
     # What goes in and comes out besides text: images, and embeddings.
     limit_mm_per_prompt: dict[str, Any] = field(default_factory=dict)
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -175,6 +176,8 @@ class EngineArgs:
                 raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
         if not self.enable_lora and (self.max_loras, self.max_lora_rank, self.max_cpu_loras) != (1, 16, None):
             raise ConfigError("max_loras, max_lora_rank and max_cpu_loras would do nothing. Set enable_lora too.")
+        if not (self.kv_offloading_size or 0) >= 0:
+            raise ConfigError(f"kv_offloading_size must be 0 or more GiB, not {self.kv_offloading_size}.")
         if self.max_logprobs < 0:
             raise ConfigError(f"max_logprobs must be 0 or more, not {self.max_logprobs}.")
         if not 0 < (share := self.gpu_memory_utilization) <= 1:

@@ -5,6 +5,7 @@ __all__ = ['find_device', 'memory_limit', 'Device', 'download', 'upload']
 
 # %% ../nbs/23_device.ipynb #0e5a38ca
 import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -45,6 +46,8 @@ class Device:
         self.capability = torch.cuda.get_device_capability(self.torch) if self.is_gpu else (0, 0)
         self.slabs = SlabPool(self.torch, memory_limit(self.torch, utilization), slab_bytes)
         self.graphs: WeakSet[Any] = WeakSet()
+        self.lazy_graphs = False  # whether a graph is recorded only when a step first needs it
+        self.recording = threading.RLock()  # held during a recording, which another thread could spoil
 
     def current(self) -> AbstractContextManager[Any]:
         """Within this context, kernels go to this device."""

@@ -74,6 +74,7 @@ def card(monkeypatch):
         call.return_value = (0,)
     monkeypatch.setitem(sys.modules, "cuda.bindings", SimpleNamespace(driver=driver))
     monkeypatch.setattr(torch.cuda, "synchronize", driver.synchronize)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (3 * SLAB, 10 * SLAB))
     return driver, SlabPool(torch.device("cuda:0"), 10 * SLAB, SLAB)
 
 

@@ -4,7 +4,6 @@
 __all__ = ['Passes', 'Flight', 'process_logits', 'prompt_scores', 'Runner']
 
 # %% ../../nbs/36_runner.ipynb #ac2e947c
-import gc
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -143,10 +142,10 @@ class Runner:
 
     def warm_up(self, record: bool) -> None:
         """Run steps of pure padding, so that no request waits for a compiler, and record the small ones."""
-        gc.collect()  # an old model's memory must not be freed in the middle of a recording
         rows, shapes = self.limits.rows, graph_shapes(self.limits, self.tiler)
         prepare = self.graphs.record if record else self.graphs.run
-        self.passes.forward(Shape(self.limits.budget, rows, rows, 1))
+        if not self.graphs.device.lazy_graphs:  # or else the device's owner does it, once for each kind of model
+            self.passes.forward(Shape(self.limits.budget, rows, rows, 1))
         for shape in sorted(shapes, reverse=True):  # the largest first, so that the others fit in its memory
             prepare(shape, partial(self.passes.forward, shape))
         for seats in reversed(seat_sizes(rows)):

@@ -158,7 +158,9 @@ def test_only_constrained_rows_get_masks_and_a_grammar_compiles_once(monkeypatch
 def test_a_request_that_another_engine_began_goes_on_in_its_grammar():
     with open_core() as core:
         free = alone()["3"]
-        marker = load_tokenizer(arguments()).decode(next([t] for t in free[4:] if 33 < t < 90))
+        run(core, [request(0)])
+        pieces = core.loop.guide.compiler.submit('start: "a"', None).result().pieces
+        marker = next(pieces[token] for token in free[4:] if pieces[token].isalpha()).decode()
         thinker = request(3, grammar="start: /[a-f]{6}-[0-9]{6}/", grammar_after=marker)
         for each in [request(4), thinker]:
             whole = run(core, [each])[0][each.id]

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['SERVER_KEYS', 'ONE_MODEL', 'Models', 'Config', 'Chosen', 'Copies', 'Profiles', 'typed', 'model_defaults', 'listed',
-           'pool_of', 'names_in', 'wants_pool']
+           'pool_of', 'as_key', 'wants_pool']
 
 # %% ../../nbs/95_pool_commands.ipynb #27a8bf86
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 from ..config import ConfigError, EngineArgs
-from ..pool.config import SHARED, ModelEntry, PoolConfig, compose, is_pool, read_pool
+from ..pool.config import GIB, SHARED, ModelEntry, PoolConfig, compose, is_pool, read_pool
 
 # %% ../../nbs/95_pool_commands.ipynb #604d8849
 def typed(ctx: typer.Context) -> dict[str, Any]:
@@ -22,7 +22,13 @@ def typed(ctx: typer.Context) -> dict[str, Any]:
     return {name: ctx.params[name] for name, source in sources.items() if source and source.name == "COMMANDLINE"}
 
 # %% ../../nbs/95_pool_commands.ipynb #e9b82205
-SERVER_KEYS = {"device": "device", "gpu_memory_utilization": "memory_utilization", "data_parallel_size": "num_engines"}
+SERVER_KEYS = {
+    "device": "device",
+    "gpu_memory_utilization": "memory_utilization",
+    "kv_offloading_size": "cpu_num_slabs",
+    "data_parallel_size": "num_engines",
+    "models": "startup_models",
+}
 ONE_MODEL = ("served_model_name", "lora_modules")
 
 
@@ -51,11 +57,10 @@ def pool_of(given: Mapping[str, Any]) -> PoolConfig:
                 f"--{name.replace('_', '-')} is about one model. Give {name} in its entry of a pool file."
             )
     config = read_pool(given["config"]) if has_file else listed(paths, given)
-    for flag, key in {**SERVER_KEYS, "models": "startup_models"}.items():
+    for flag, key in SERVER_KEYS.items():
         if flag in given:
-            value = names_in(given[flag]) if flag == "models" else given[flag]
             try:
-                config = config.with_server(**{key: value})
+                config = config.with_server(**{key: as_key(flag, given[flag], config)})
             except ConfigError as error:
                 raise ConfigError(f"--{flag.replace('_', '-')} sets server.{key}, and then {error}") from error
     models = tuple(entry.with_defaults(model_defaults(given)) for entry in config.models)
@@ -66,9 +71,15 @@ def pool_of(given: Mapping[str, Any]) -> PoolConfig:
     return config
 
 
-def names_in(words: Sequence[str]) -> tuple[str, ...]:
-    """The names in `--models a b` or, as Aegaeon spells it, `--models a,b`. `--models ''` has none."""
-    return tuple(name.strip() for word in words for name in word.split(",") if name.strip())
+def as_key(flag: str, value: Any, config: PoolConfig) -> Any:
+    """A flag's value, as its key under `server` holds it."""
+    if flag == "models":  # as words or, in Aegaeon's way, with commas. An empty word names none
+        return tuple(name.strip() for word in value for name in word.split(",") if name.strip())
+    if flag == "kv_offloading_size":
+        if not (slabs := float(value * GIB / config.server.cpu_slab_size_bytes)).is_integer():
+            raise ConfigError(f"{value:g} GiB must be a whole number of slabs, which are cpu_slab_size_bytes each.")
+        return int(slabs)
+    return value
 
 # %% ../../nbs/95_pool_commands.ipynb #cea5d682
 Models = Annotated[list[str] | None, typer.Argument(help="Hub names, or folders with transformers checkpoints.")]

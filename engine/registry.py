@@ -111,7 +111,11 @@ FEATURES = Registry(  # each is named after the option that turns it on, and is 
     "engine.features",
     {"kv_offloading_size": "engine.kvcache.offload:offload"},
 )
-CONNECTORS = Registry("KV connector", "engine.kv_connectors", {"shared_memory": "engine.pool.handoff:SharedMemory"})
+CONNECTORS = Registry(
+    "KV connector",
+    "engine.kv_connectors",
+    {"shared_memory": "engine.pool.handoff:SharedMemory", "ray": "engine.pool.cluster:ObjectStore"},
+)
 
 # %% ../nbs/04_registry.ipynb #163caa58
 TOOL_PARSERS = Registry(

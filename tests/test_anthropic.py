@@ -215,9 +215,10 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 @pytest.mark.parametrize(
     ("body", "param", "words"),
     [
-        (user(IMAGE), "messages", "not support 'image', at messages[0].content[0]"),
+        (user({"type": "document"}), "messages", "not support 'document', at messages[0].content[0]"),
+        (user(IMAGE), "messages", "Only text"),
         (user({"type": "document", "source": {}}), "messages", "'document'"),
-        (user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "messages", "'image'"),
+        (user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}), "messages", "Only text"),
         (user({"type": "redacted_thinking", "data": "x"}), "messages", "'redacted_thinking'"),
         (user({"type": "tool_use", "id": "a", "name": "f", "input": {}}), "messages", "its role"),
         ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages", "'tool'"),

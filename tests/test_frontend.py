@@ -152,7 +152,7 @@ def test_the_model_fills_open_choices_and_brings_its_end_tokens(intake):
     ("options", "param"),
     [
         *(({"prompt": prompt}, "prompt") for prompt in ["", None, 5, b"hi", {}, "\ud83e", "a " * 64, [-1], [2**70]]),
-        ({"prompt": {"prompt": "a", "multi_modal_data": {}}}, "prompt"),
+        ({"prompt": {"prompt": "a", "multi_modal_data": {"audio": b""}}}, "prompt"),
         *(({"prompt": {"prompt_token_ids": ids}}, "prompt_token_ids") for ids in ["ab", 5, [1.0], [True], [[1]]]),
         ({"prompt": {"prompt": "a", "cache_salt": 5}}, "cache_salt"),
         ({"request_id": 5}, "request_id"),

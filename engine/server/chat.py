@@ -29,7 +29,7 @@ from . import routes
 from .app import find_model, parse
 from .reasoning import Reasoning, ReasoningParser
 from .tools import Arguments, BareJson, CallStart, Hermes, Mismatch, Text, ToolParser, decode, encode
-from ..text import Tokenizer, plain_message
+from ..text import Tokenizer, images_in, join_content, plain_message
 
 # %% ../../nbs/48_chat.ipynb #13c7c9d2
 class ChatRequest(wire.ChatBody):
@@ -218,12 +218,15 @@ def history(messages: list[dict[str, Any]], dialect: Dialect) -> list[dict[str, 
             told += [message | {"tool_calls": first}, *({"role": "assistant", "tool_calls": one} for one in rest)]
         elif calls:
             written = [(dialect.tools or Hermes).write(**call["function"]) for call in calls]
-            told.append(message | {"content": "\n".join(filter(None, [message["content"], *written]))})
+            told.append(message | {"content": join_content(filter(None, [message["content"], *written]))})
         else:
             if result:
-                message = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+                message = {
+                    "role": "user",
+                    "content": join_content(["<tool_response>", message["content"], "</tool_response>"]),
+                }
             if after_result and message["role"] == "user":  # many templates insist that the two sides take turns
-                message["content"] = f"{told.pop()['content']}\n{message['content']}"
+                message["content"] = join_content([told.pop()["content"], message["content"]])
             told.append(message)
         after_result = result
     return told
@@ -363,17 +366,19 @@ class ChatModel:
 
     def draft(self, body: ChatRequest) -> Draft:
         """Decide what the model is told, what it may write, and how that will be read."""
+        self.llm.preparer.intake.check_task(pooling=False)
         dialect, tools = self.dialect, callable_tools(body)
         parser, form = plan(body, tools, dialect)
         messages = history(body.messages, dialect)
         if parser and messages and not dialect.shows_tools:
             guide = explain(body.tools, parser, forced=body.tool_choice != "auto")
-            messages[0]["content"] = f"{guide}\n\n{messages[0]['content']}"
+            messages[0]["content"] = join_content([guide, messages[0]["content"]], "\n\n")
         shown = [{"type": "function"} | tool for tool in body.tools] if parser and dialect.shows_tools else None
         prompt = routes.render_chat(self.llm.tokenizer, msgspec.structs.replace(body, messages=messages), shown)
+        prompt.images = images_in(messages)
         thinker, thinking = dialect.reasoning, None
         if thinker:
-            continued = messages[-1].get("content", "") if body.continue_final_message else None
+            continued = str(messages[-1].get("content", "")) if body.continue_final_message else None
             thinking = thinker.left_by(prompt.text or "", continued)
             if form and thinking is None:  # the grammar will wait for the end of the reasoning, so there must be some
                 prompt.text, thinking = f"{prompt.text}{thinker.start}\n", True
@@ -393,6 +398,11 @@ class ChatModel:
         """The tokens of a request's prompt, however many. Nothing is generated."""
         prompt = (await asyncio.to_thread(self.draft, body)).prompt
         [tokens] = await asyncio.to_thread(self.llm.tokenizer.encode, [prompt.text or ""], prompt.add_special_tokens)
+        if prompt.images:
+            intake = self.llm.preparer.intake
+            with routes.renaming(prompt="messages"):
+                looked = await asyncio.wrap_future(intake.look(replace(prompt, tokens=tokens)))
+                tokens = intake.viewer.lay_out(looked)[0].tokens
         return tokens
 
     async def prepare(self, body: ChatRequest) -> Chat:

@@ -4,7 +4,7 @@
 __all__ = ['Json', 'Change', 'Body', 'Limit', 'ONE_REPLY', 'PASSED', 'Item', 'UNSUPPORTED', 'PREFIX', 'TOPIC', 'STATUS', 'router',
            'Block', 'changes', 'Narrator', 'named', 'narrate', 'NarratedStream', 'answer', 'read_request',
            'chat_request', 'function', 'past_call', 'joined', 'thinking', 'prepare_within', 'Part', 'Message',
-           'Thought', 'Call', 'CallOutput', 'text_of', 'as_message', 'Tool', 'AllowedTools', 'Format', 'TextOptions',
+           'Thought', 'Call', 'CallOutput', 'said_in', 'as_message', 'Tool', 'AllowedTools', 'Format', 'TextOptions',
            'ReasoningOptions', 'ResponsesBody', 'read_responses', 'translate', 'settings', 'reasoning_tokens', 'usage',
            'part_of', 'item_of', 'ResponseNarrator', 'create_response']
 
@@ -28,6 +28,7 @@ from .chat import Chat, ChatModel, ChatRequest, Dialect, Event, Finish, find_cha
 from .reasoning import Reasoning
 from .routes import renaming
 from .tools import Arguments, CallStart, Mismatch, Text, decode
+from ..text import Content, join_content
 
 # %% ../../nbs/49_responses.ipynb #25ab88e2
 Json = dict[str, Any]
@@ -146,7 +147,7 @@ def read_request(given: Json, shape: type[Body], unsupported: Mapping[str, list[
         return parse(given, shape)
     except RequestError as error:
         if found := re.search(r"Invalid (?:enum )?value (.*) - at `\$\.(.*\])\.type`", str(error)):
-            advice = "It takes text, reasoning, and tools that the client runs. Leave this out."
+            advice = "It takes text, images, reasoning, and tools that the client runs. Leave this out."
             raise RequestError(
                 f"This server does not support {found[1]}, at {found[2]}. {advice}", error.param
             ) from None
@@ -181,7 +182,7 @@ def joined(messages: Iterable[Json], roles: Container[str]) -> list[Json]:
         runs[-1].append(message)
     return [
         run[0]
-        | {key: "\n".join(filter(None, (one.get(key) for one in run))) for key in ("content", "reasoning")}
+        | {key: join_content(filter(None, (one.get(key) for one in run))) for key in ("content", "reasoning")}
         | {"tool_calls": [call for one in run for call in one.get("tool_calls", [])]}
         for run in runs
     ]
@@ -206,10 +207,22 @@ async def prepare_within(model: ChatModel, body: ChatRequest) -> Chat:
 
 # %% ../../nbs/49_responses.ipynb #f822acc0
 class Part(msgspec.Struct):
-    """Some text in an item."""
+    """Some text in an item, or an image."""
 
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "input_image"]
+    text: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
+
+    def __post_init__(self) -> None:
+        if getattr(self, needed := "image_url" if self.type == "input_image" else "text") is None:
+            raise ValueError(f"A part of the type {self.type} needs `{needed}`")
+
+    @property
+    def content(self) -> Content:
+        """What it adds to a chat message."""
+        image = {"url": self.image_url, "detail": self.detail}
+        return [{"type": "image", "image": image}] if self.type == "input_image" else self.text or ""
 
 
 class Message(msgspec.Struct, tag="message"):
@@ -245,23 +258,23 @@ class CallOutput(msgspec.Struct, tag="function_call_output"):
 Item = Message | Thought | Call | CallOutput
 
 
-def text_of(content: str | list[Any]) -> str:
-    """A string, or parts that have text, as one string."""
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+def said_in(content: str | list[Any]) -> Content:
+    """A string or a list of parts, as the content of a chat message."""
+    return content if isinstance(content, str) else join_content(part.content for part in content)
 
 
 def as_message(item: Item) -> Json:
     """One item as a chat message."""
     match item:
         case Message(role, content):
-            return {"role": "system" if role == "developer" else role, "content": text_of(content)}
+            return {"role": "system" if role == "developer" else role, "content": said_in(content)}
         case Call(call_id, name, arguments):
             return past_call(call_id, name, arguments)
         case CallOutput(call_id, output):
-            return {"role": "tool", "tool_call_id": call_id, "content": text_of(output)}
+            return {"role": "tool", "tool_call_id": call_id, "content": said_in(output)}
     if item.encrypted_content and not (item.content or item.summary):
         raise RequestError("This server cannot read another's encrypted_content. Leave that item out.", "input")
-    return {"role": "assistant", "reasoning": text_of(item.content or item.summary or [])}
+    return {"role": "assistant", "reasoning": said_in(item.content or item.summary or [])}
 
 # %% ../../nbs/49_responses.ipynb #b43482ea
 class Tool(msgspec.Struct, tag="function"):

@@ -10,8 +10,9 @@ from matplotlib.patches import Rectangle
 from book.checksum_core import ChecksumCore
 from book.style import BLUE, GREEN, GREY, INK, ORANGE, PALE, colour
 from engine.config import PAGE, ModelConfig
-from engine.kvcache.offload import HostCache, Shelf, Slot, SwapLedger, TieredLedger, page_names
+from engine.kvcache.offload import HostCache, Shelf, Slot, TieredLedger, page_names
 from engine.kvcache.pages import PagePool
+from engine.kvcache.radix import PrefixLedger
 from engine.requests import Request, Update
 from engine.scheduler.scheduler import Drafts, Sequence, StepPlan, StepResult
 from engine.scheduler.simulator import SimulatedDevice
@@ -31,7 +32,8 @@ class TieredCore(ChecksumCore):
 
     def __init__(self, pages: int, shelf: Shelf, kind: type, budget: int = 64, drafts: Drafts | None = None) -> None:
         known: dict[str, Sequence] = {}
-        ledger = kind(PagePool(pages), shelf, *[known] * issubclass(kind, SwapLedger))
+        pool = PagePool(pages)
+        ledger = kind(pool, shelf) if issubclass(kind, PrefixLedger) else kind(pool, shelf, known)
         super().__init__(ledger, budget, drafts=drafts)
         self.scheduler.sequences, self.host = known, shelf.host
         self.queued: StepPlan | None = None

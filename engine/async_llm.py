@@ -14,16 +14,16 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
 from queue import SimpleQueue
 from typing import Any, Protocol, Self, TypeVar
 
 from .config import ConfigError, EngineArgs, Limits, load_model_config, log
 from .frontend import EngineError, Generation, Intake, Prompt, PromptType, Tracker, read_prompt, tokenize
-from .params import RequestOutput, SamplingParams
+from .params import LoRARequest, RequestOutput, SamplingParams
 from .requests import Request, RequestError, Stats, Update
-from .text import load_tokenizer
+from .text import images_in, load_tokenizer
 
 # %% ../nbs/39_async.ipynb #32c51757
 @dataclass(slots=True)
@@ -348,6 +348,9 @@ class Preparer:
         if isinstance(params, SamplingParams) and params.structured_outputs:
             await asyncio.wrap_future(self.readers.submit(self.intake.read_grammar, params))
             receiver.check()
+        if self.intake.viewer and (checked := read_prompt(prompt)).images:  # and so are its images
+            prompt = await asyncio.wrap_future(self.intake.look(checked))
+            receiver.check()
         generation = await asyncio.wrap_future(self.submit(request_id, prompt, params, priority))
         receiver.tracker.check_unused(request_id)
         return generation
@@ -407,7 +410,7 @@ class AsyncLLM:
     async def render(self, messages: Sequence[Any], *, cache_salt: str | None = None, **options: Any) -> Prompt:
         """A conversation as a prompt. The options are those of `Tokenizer.render`."""
         text = await asyncio.to_thread(self.tokenizer.render, messages, **options)
-        return Prompt(text, cache_salt=cache_salt, add_special_tokens=False)
+        return Prompt(text, cache_salt=cache_salt, add_special_tokens=False, images=images_in(messages))
 
     async def prepare(
         self, prompt: PromptType, sampling_params: SamplingParams, request_id: str, priority: int = 0
@@ -422,9 +425,17 @@ class AsyncLLM:
         return follow(self.receiver, generation)
 
     async def generate(
-        self, prompt: PromptType, sampling_params: SamplingParams, request_id: str, priority: int = 0
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        priority: int = 0,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield a request's results as they come. Leaving or cancelling the loop aborts the request."""
+        if lora_request is not None:
+            prompt = replace(read_prompt(prompt), lora_request=lora_request)
         self._aborted.setdefault(request_id, False)
         try:
             generation = await self.prepare(prompt, sampling_params, request_id, priority)
@@ -435,6 +446,12 @@ class AsyncLLM:
         async with aclosing(self.stream(generation)) as results:
             async for result in results:
                 yield result
+
+    def encode(
+        self, prompt: PromptType, pooling_params: Any, request_id: str, priority: int = 0
+    ) -> AsyncGenerator[Any, None]:
+        """Like `generate`, for a model that gives vectors. There is one result."""
+        return self.generate(prompt, pooling_params, request_id, priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests early: each one's last result has the finish_reason "abort". Unknown ids are ignored."""

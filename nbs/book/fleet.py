@@ -40,6 +40,7 @@ class Rig:
         self.fleet = self.router.fleet
         self.workers: dict[int, Worker] = {}
         self.stirred: set[int] = set()  # the engines that have had an order since their last step
+        self.stepping: dict[int, News] = {}  # what each engine will say when its step is over
         self.starts = dict.fromkeys(range(len(self.seats)), 0.0)
         self.fatal: Callable[[Order], object] = lambda order: False
         self.orders: list[tuple[int, Order]] = []
@@ -60,6 +61,7 @@ class Rig:
     def kill(self, engine: int, restart: float = RESTART) -> None:
         """End an engine without warning."""
         self.workers.pop(engine, None)
+        self.stepping.pop(engine, None)
         self.starts[engine] = self.now + restart
         self.router.news(engine, News(ended="It was killed."))
 
@@ -101,6 +103,7 @@ class Rig:
         while True:
             self.deliver()
             busy = {n: worker.stage.now for n, worker in self.workers.items() if worker.busy or n in self.stirred}
+            busy |= {n: news.now for n, news in self.stepping.items()}
             engine, moment = min((busy | self.starts).items(), key=lambda pair: pair[1], default=(0, inf))
             if min(moment, tick) > end:
                 self.now = end
@@ -111,14 +114,13 @@ class Rig:
                 tick += 0.1
             elif self.starts.pop(engine, None) is not None:
                 self.start(engine)
+            elif engine in self.stepping:
+                self.router.news(engine, self.stepping.pop(engine))
             else:
                 self.stirred.discard(engine)
                 worker = self.workers[engine]
                 worker.stage.now = max(worker.stage.now, self.now)
-                news = worker.step()
-                self.fleet.engines[engine].lag = 0.0  # here there is only one clock
-                news.now = self.now
-                self.router.news(engine, news)
+                self.stepping[engine] = worker.step()
 
     def start(self, engine: int) -> None:
         """Give a seat a new worker."""

@@ -16,6 +16,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from book.batches import random_step
 from engine.masks import mask_in_triton
+from engine.model.experts import mix_in_triton, route_in_triton
+from engine.model.lora import Stack, correct_in_triton
 from engine.ops.attention import CARDS
 from engine.ops.fast import FastOps
 from engine.ops.matvec import matvec
@@ -52,6 +54,17 @@ def launch_everything(ops: FastOps, head_dim: int, group: int, dtype: torch.dtyp
     mask_in_triton(torch.zeros(1, 151_936), torch.zeros(1, 4748, dtype=torch.int32))
 
 
+def launch_experts_and_adapters(ops: FastOps, dtype: torch.dtype) -> None:
+    """Each line of their tables of settings. They do not depend on the heads' shape."""
+    for tokens in (1, 32, 128, 2048) if dtype == torch.bfloat16 else (2048,):
+        x, stack = torch.zeros(tokens, 1024, dtype=dtype), torch.zeros(1, dtype=dtype)
+        routing = route_in_triton(x[:, :16], 6, True)
+        mix_in_triton(x, routing, stack.expand(16, 2048, 1024), stack.expand(16, 1024, 1024), ops.card)
+    for tokens, rank in ((1, 16), (256, 16), (2048, 64), (256, 512)) if dtype == torch.bfloat16 else ((256, 512),):
+        x, a, b = (torch.zeros(shape, dtype=dtype) for shape in ((tokens, 1024), (2, 3 * rank, 1024), (2, rank, 1024)))
+        correct_in_triton(x, x, torch.zeros(tokens, dtype=torch.int32), Stack(a, b, [512, 256, 256]))
+
+
 def main(capability: str, *shapes: str) -> None:
     def compile_instead(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
         if "EARLY" in options:
@@ -64,6 +77,8 @@ def main(capability: str, *shapes: str) -> None:
         for shape in shapes:
             head_dim, group, dtype = shape.split(":")
             launch_everything(FastOps(CARDS[int(capability)]), int(head_dim), int(group), getattr(torch, dtype))
+        for shape in {each.split(":")[-1] for each in shapes} - {"float16"}:  # which takes bfloat16's settings
+            launch_experts_and_adapters(FastOps(CARDS[int(capability)]), getattr(torch, shape))
 
 
 if __name__ == "__main__":

@@ -68,3 +68,35 @@ def draw_tiles(chosen: Tensor, experts: int, rows: int, launched: int) -> None:
         ax.spines[:].set_visible(False)
     left.spines["bottom"].set_position(("data", active - 0.4))
     plt.show()
+
+
+def draw_blocks(whose: Sequence[int], slots: int, rows: int) -> None:
+    """A step's tokens in blocks, and which slots each block is multiplied by."""
+    _, ax = plt.subplots(figsize=(7.5, 1.9))
+    places = [token + 0.6 * (token // rows) for token in range(len(whose))]
+    for token, (x, own) in enumerate(zip(places, whose, strict=True)):
+        cell(ax, x, -1.5, *((str(own), PALETTE[own]) if own >= 0 else ("–", PALE)))
+        for slot in set(whose[token - token % rows :][:rows]) - {-1}:
+            cell(ax, x, slot, *(("", PALETTE[slot]) if slot == own else ("0", PALE)))
+    ax.set_yticks([-1.5, *range(slots)], ["token's slot", *(f"times slot {slot}" for slot in range(slots))])
+    ax.set(xlim=(-0.6, places[-1] + 0.6), ylim=(slots - 0.4, -2.1), xticks=[], aspect="equal")
+    ax.set_title(f"{rows} decodes and two prompts, in blocks of {rows}. Where it is blank, nothing is computed")
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    plt.show()
+
+
+def draw_waits(runs: Mapping[str, Sequence[tuple[str, int, int, int]]]) -> None:
+    """For each rule, a line for each request: thin while it waits, and thick while it runs."""
+    _, axes = plt.subplots(1, len(runs), sharex=True, sharey=True)
+    for ax, (rule, lives) in zip(axes, runs.items(), strict=True):
+        names = list(dict.fromkeys(name for name, *_ in lives))
+        for number, (name, came, start, end) in enumerate(lives):
+            colour = PALETTE[names.index(name)]
+            ax.hlines(number, came, start, colour, lw=0.7)
+            ax.hlines(number, start, end + 1, colour, lw=3.5, label=name if number <= 2 and number != 1 else None)
+        ax.set(title=rule, xlabel="step")
+    axes[0].set_ylabel("request")
+    axes[0].invert_yaxis()
+    axes[-1].legend(loc="upper right")
+    plt.show()

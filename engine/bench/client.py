@@ -36,7 +36,8 @@ async def read_stream(reply: aiohttp.ClientResponse, outcome: Outcome, now: Call
         event = json.loads(data)
         if event.get("error"):
             raise Broken(f"The stream reported an error: {json.dumps(event['error'])[:300]}")
-        usage = event.get("usage") or usage
+        if usage := event.get("usage") or usage:
+            outcome.counted += [now()] * (int(usage["completion_tokens"]) - len(outcome.counted))
         for choice in event.get("choices") or ():
             reason = choice.get("finish_reason") or reason
             if choice.get("text") or not reason or not outcome.times:  # some servers send the reason on its own
@@ -86,13 +87,13 @@ class Server:
 
 
 async def run_online(
-    server: Server, model: str, jobs: Sequence[Job], max_concurrency: int | None = None, **sampling: Any
+    server: Server, model: str | None, jobs: Sequence[Job], max_concurrency: int | None = None, **sampling: Any
 ) -> list[Outcome]:
     """Send jobs to a server, and give their outcomes in order of arrival. `sampling` goes into each request."""
     if max_concurrency is not None and max_concurrency < 1:
         raise ConfigError(f"max_concurrency must be at least 1, not {max_concurrency}.")
     chosen = {name: value for name, value in ({"ignore_eos": True} | sampling).items() if value is not None}
-    common = {"model": model, "stream": True, "stream_options": {"include_usage": True}, **chosen}
+    common = {"stream": True, "stream_options": {"include_usage": True}, **chosen}
     free: asyncio.Queue[float] = asyncio.Queue()  # since when each idle client has been idle
     for _ in range(max_concurrency or len(jobs)):
         free.put_nowait(0.0)
@@ -102,7 +103,7 @@ async def run_online(
         return time.perf_counter() - start
 
     async def send(job: Job, outcome: Outcome) -> None:
-        body = common | {"prompt": job.prompt, "max_tokens": job.output_len}
+        body = common | {"model": model or job.model, "prompt": job.prompt, "max_tokens": job.output_len}
         try:
             async with http.post(server.url("completions"), json=body, allow_redirects=False) as reply:
                 await check_status(reply)

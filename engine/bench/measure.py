@@ -10,7 +10,7 @@ import json
 import time
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from math import inf
 from pathlib import Path
@@ -39,6 +39,7 @@ class Job:
     prompt: str | list[int]
     output_len: int
     time: float | None = None  # seconds from the start; None is at once
+    model: str | int | None = None  # in a trace over many models: a name, or a number that stands for one
 
 
 def synthetic(
@@ -84,7 +85,9 @@ def read_job(line: bytes, output_len: int, rng: Random) -> Job:
     prompt = entry["prompt"] if "prompt" in entry else rng.choices(TOKENS, k=int(entry.get("input_tokens", 0)))
     if not prompt or not (type(prompt) is str or type(prompt) is list and set(map(type, prompt)) == {int}):
         raise ValueError('Give a "prompt", as text or a list of token ids, or a count of "input_tokens".')
-    return Job(prompt, int(entry.get("output_tokens", output_len)), entry.get("timestamp"))
+    if type(model := entry.get("model")) not in (str, int, type(None)):
+        raise ValueError(f"model must be a name or a whole number, not {model!r}.")
+    return Job(prompt, int(entry.get("output_tokens", output_len)), entry.get("timestamp"), model)
 
 
 def read_trace(path: str | Path, output_len: int = 128, seed: int = 0) -> list[Job]:
@@ -128,6 +131,7 @@ class Outcome(Timeline):
     output_tokens: int = 0
     cached_tokens: int = 0
     error: str | None = None
+    counted: list[float] = field(default_factory=list, repr=False)  # for each token, when a `usage` first included it
 
     def delays(self) -> dict[str, list[float]]:
         """Each kind of delay that a completed request had. A reply of one token has no gap and no pace."""

@@ -62,6 +62,8 @@ ARCHITECTURES = Registry(
         "MistralForCausalLM": "engine.model.families:mistral",
         "Qwen2ForCausalLM": "engine.model.families:qwen2",
         "Qwen3ForCausalLM": "engine.model.families:qwen3",
+        "MixtralForCausalLM": "engine.model.experts:mixtral",
+        "Qwen3MoeForCausalLM": "engine.model.experts:qwen3_moe",
         "SmolLM3ForCausalLM": "engine.model.more_families:SmolLM3",
         "Phi3ForCausalLM": "engine.model.more_families:phi3",
         "Gemma2ForCausalLM": "engine.model.more_families:Gemma",
@@ -109,7 +111,7 @@ PLATFORMS = Registry(  # by the part of a device's name before any colon
 FEATURES = Registry(  # each is named after the option that turns it on, and is called with a core that is starting
     "feature",
     "engine.features",
-    {"kv_offloading_size": "engine.kvcache.offload:offload"},
+    {"kv_offloading_size": "engine.kvcache.offload:offload", "enable_lora": "engine.adapters:attach"},
 )
 CONNECTORS = Registry(
     "KV connector",

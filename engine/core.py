@@ -221,7 +221,6 @@ class Core:
             loop, self.weights = assemble(args, self.model_config, self.device, load, cleanup)
             self._loop: Loop | None = loop
             self.limits, self.cleanup, runner = loop.scheduler.limits, cleanup, loop.runner
-            self.on_add: list[Callable[[Request], None]] = []  # a feature's chance to get ready, or to refuse
             for attach in features(args, runner.model):
                 attach(self)
             get_ready(args, runner, self.device)
@@ -248,8 +247,6 @@ class Core:
     def add(self, request: Request) -> None:
         """Queue a request, or refuse it."""
         check_request(request, self.model_config.vocab_size, self.limits.context)
-        for get_ready_for in self.on_add:
-            get_ready_for(request)
         loop = self.loop
         if request.grammar is not None and not loop.guide:
             loop.guide = guide = GRAMMARS.get("guide")(self.args, self.model_config, loop.scheduler, loop.runner)

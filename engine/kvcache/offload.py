@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..config import PAGE, ConfigError
+from ..config import EMBEDDER, PAGE, ConfigError
 from ..core import Core
 from ..device import memory_limit
 from .pages import PagedLedger, PagePool
@@ -272,7 +272,7 @@ class HostSlab:
         self.memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self.tensor = torch.frombuffer(self.memory, dtype=torch.uint8)
         if pinned:  # torch's own pinned tensors are rounded up to a power of two, and are not given back when freed
-            runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+            runtime: Any = torch.cuda.cudart()
             torch.cuda.check_error(runtime.cudaHostRegister(self.tensor.data_ptr(), size, 0))
             weakref.finalize(self, runtime.cudaHostUnregister, self.tensor.data_ptr())
 
@@ -345,14 +345,14 @@ class HostTier(HostCache):
 def attach(core: Core, tier: HostTier) -> bool:
     """Give a new core a shelf in the tier, if its kind of cache can use one."""
     loop, cache = core.loop, core.loop.cache
-    if type(loop.ledger) not in (PagedLedger, PrefixLedger):
+    if type(loop.ledger) not in (PagedLedger, PrefixLedger) or core.model_config.architecture == EMBEDDER:
         return False
     if cache.page_bytes > tier.slots.slab_bytes:
         raise ConfigError(
             f"A page of {core.args.model} takes {cache.page_bytes} bytes, and a slab on the host has only "
             f"{tier.slots.slab_bytes}. Raise kv_offloading_size, or in a pool cpu_slab_size_bytes."
         )
-    shelf, share, known = Shelf(tier, cache.page_bytes), core.args.enable_prefix_caching, loop.scheduler.sequences
+    shelf, share, known = Shelf(tier, cache.page_bytes), type(loop.ledger) is PrefixLedger, loop.scheduler.sequences
     tier.caches[shelf] = cache.tensor.flatten(1).view(torch.uint8)
 
     def new_ledger() -> PagedLedger:

@@ -233,13 +233,10 @@ def test_the_host_slab_keys_bound_the_tier(start, paths, work):
 
 def test_each_model_lies_in_a_region_of_its_own(start, paths):
     graphs = GraphConfig(base_address=1 << 41, region_size_bytes=8 << 20, scratch_size_bytes=4 << 20)
-    stage = start(small_pool(paths, OPTIONS, cuda_graph=graphs))
+    config = replace(small_pool(paths, OPTIONS, cuda_graph=graphs), devices=(DeviceEntry("cpu", 0.05),))
+    stage = start(config)
     regions = [guest.region for guest in stage.guests.values()]
     assert [region.start - (1 << 41) for region in regions] == [0, 8 << 20, 16 << 20]
-    assert all(4 << 20 < region.taken <= 8 << 20 for region in regions)
-    large = ModelEntry("x", tiny_checkpoint(vocab_size=20_000), options=OPTIONS)
+    assert all(4 << 20 < region.taken <= 8 << 20 for region in regions)  # the cache takes what the region leaves
     with pytest.raises(ConfigError, match="region_size_bytes"):
-        start(
-            small_pool(paths, cuda_graph=replace(graphs, scratch_size_bytes=60 << 20, region_size_bytes=62 << 20)),
-            False,
-        ).deploy(large, wait=True)
+        stage.deploy(ModelEntry("x", tiny_checkpoint(num_hidden_layers=50), options=OPTIONS), wait=True)

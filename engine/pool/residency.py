@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['MARGIN', 'LATER', 'Region', 'SharedSlabs', 'Needs', 'needs_of', 'set_aside', 'mapped_bytes', 'worth_keeping', 'Guest',
-           'House', 'open_device', 'check_room', 'Ready', 'Porter', 'bring_back', 'run_step', 'send_off', 'DeviceStage']
+           'House', 'open_device', 'check_room', 'Ready', 'Porter', 'bring_back', 'run_step', 'DeviceStage']
 
 # %% ../../nbs/76_residency.ipynb #0fc721e7
 from collections.abc import Callable
@@ -56,7 +56,7 @@ class SharedSlabs(SlabPool):
         smallest = GRANULE if device.type == "cuda" else 1 << 14
         super().__init__(device, limit, min(max(1 << (limit >> 9).bit_length(), smallest), SLAB_BYTES))
         self.limit, self.region = limit, Region(0, 0)  # the region of the model that is starting or stepping
-        self.may_grow: Callable[[Arena, int], bool] = lambda arena, slabs: True  # its chance to make room
+        self.may_grow: Callable[[Arena, int], int] = lambda arena, slabs: slabs  # its chance to make room
 
     @property
     def spare(self) -> int:
@@ -80,7 +80,7 @@ class SharedSlabs(SlabPool):
 
     def grant(self, arena: Arena, slabs: int) -> int:
         """What is free once room has been made."""
-        return super().grant(arena, slabs) if self.may_grow(arena, slabs) else 0
+        return min(self.may_grow(arena, slabs), self.spare)
 
     def wait(self) -> None:
         """Wait for the current stream alone: the others are busy with other models."""
@@ -218,6 +218,12 @@ class House:
         self.running: Guest | None = None
         self.victims: list[str] = []  # who gives way to the model that is starting or stepping
 
+    def park(self, guest: Guest) -> None:
+        """Park one model, without waiting for any other's step."""
+        if not guest.away:
+            with self.errands.use():
+                guest.park()
+
     def can_park(self, names: list[str]) -> list[Guest]:
         """Those of these models that are on the device and may leave it."""
         guests = [self.guests[name] for name in dict.fromkeys(names) if name in self.guests]
@@ -242,7 +248,7 @@ class House:
                 self.running.last.comes_first()
             while (short := slabs - self.slabs.spare) > 0 and (idle or victims):
                 if victims and sum(idle.values()) < short:
-                    victims.pop(0).park()
+                    self.park(victims.pop(0))
                 else:
                     del idle[oldest := next(iter(idle))]
                     oldest.move_pages(spill)
@@ -251,21 +257,21 @@ class House:
                     guest.settle()
                     guest.move_pages(evacuate)
 
-    def may_grow(self, arena: Arena, slabs: int) -> bool:
-        """An arena wants more. Make room, unless it is a cache that should reuse its own idle pages instead."""
-        guest, names, desperate = self.running, self.victims, bool(self.victims)
-        if guest:
+    def may_grow(self, arena: Arena, slabs: int) -> int:
+        """An arena wants more. Make room, but not for a cache that can reuse its own idle pages. Say how much."""
+        needed, desperate = slabs, bool(self.victims)
+        if guest := self.running:
             loop, page = guest.core.loop, guest.cache.page_bytes
-            idle = (loop.ledger.pool.used - loop.ledger.usage()[0]) * page
-            if arena is guest.cache.arena and idle >= slabs * self.slabs.slab_bytes + page:
-                share = self.slabs.limit // (4 * len(self.guests))
-                crowded = idle > share and any(other.away for other in self.guests.values())
-                return slabs <= self.slabs.spare and not crowded
+            idle = (loop.ledger.pool.used - loop.ledger.usage()[0]) * page if arena is guest.cache.arena else 0
+            needed = max(0, slabs - max(0, idle - page) // self.slabs.slab_bytes)
+            if idle > self.slabs.limit // (4 * len(self.guests)) and any(each.away for each in self.guests.values()):
+                slabs = needed  # it has its share of idle pages, and someone is waiting for room
             desperate = not loop.flight and len(loop.scheduler.roster.running) <= 1  # or the request would fail
-        self.clear(slabs, names)
-        if desperate:
-            self.clear(slabs, list(self.guests), desperate=True)
-        return True
+        if needed:
+            self.clear(needed, self.victims)
+        if needed and desperate:
+            self.clear(needed, list(self.guests), desperate=True)
+        return slabs
 
 
 # @deploy
@@ -386,9 +392,10 @@ class Porter:
             return guest.arrived
 
         target = guest.core.weights.range.tensor()
-        guest.arrival = Future() if image else self.rereader.submit(copy)
+        arrival: Future[Mark] = Future() if image else self.rereader.submit(copy)
         if image:
-            guest.arrival.set_result(copy())
+            arrival.set_result(copy())
+        guest.arrival = arrival
 
     def close(self) -> None:
         """Wait for the read that has begun, and give back the host's memory."""
@@ -424,8 +431,7 @@ def run_step(guest: Guest, victims: list[str], house: House) -> list[Update]:
         if error := guest.arrival.exception():
             log.error("The weights of %s cannot be read again: %s", core.args.model, error)
             core.loop.fail(list(core.loop.scheduler.sequences), f"The model's weights cannot be read again: {error}")
-            with house.errands.use():
-                guest.park()
+            house.park(guest)
             return core.settle()
         with core.device.current():
             guest.arrival.result().comes_first()
@@ -435,14 +441,6 @@ def run_step(guest: Guest, victims: list[str], house: House) -> list[Update]:
         return core.step()
     finally:
         house.running, house.victims, guest.last = None, [], Mark(core.device)
-
-
-def send_off(guest: Guest, errands: Lane) -> None:
-    """Close a model's core. Parking it first sees to it that no copy is still on its way."""
-    with errands.use():
-        if not guest.away:
-            guest.park()
-        guest.core.close()
 
 
 # @stage
@@ -474,7 +472,8 @@ class DeviceStage:
         if reading := self.reading.pop(model, None):
             reading.cancel()
         if guest := self.guests.pop(model, None):
-            send_off(guest, self.house.errands)
+            self.house.park(guest)  # which sees to it that no copy is still on its way
+            guest.core.close()
             self.porter.set_capacity()
 
     def core(self, model: str) -> Core:
@@ -493,6 +492,10 @@ class DeviceStage:
     def fetch(self, model: str, victims: list[str]) -> bool:
         """Begin to load a parked model. If the victims cannot make room, park none, and say no."""
         return not self.guests[model].away or bring_back(self.guests[model], victims, self.porter)
+
+    def park(self, model: str) -> None:
+        """Take a model's weights off the device now, though no one needs the room."""
+        self.house.park(self.guests[model])
 
     def run(self, model: str, victims: list[str]) -> list[Update]:
         """Queue a step behind the weights' arrival. The victims give way if the cache grows."""

@@ -140,6 +140,8 @@ def write_image(source: Source, pool: FilePool, device: Device) -> bool:
         arena.range.tensor()[:: mmap.PAGESIZE] = 0  # a first touch is slow, and this way all the cores share them
         with Lane(device).use():
             invent_weights(targets_of(model), device.torch, source.args.seed or 0)
+        with device.recording:
+            torch.cuda.empty_cache()
     else:
         model, arena = load_model(source.args, source.kit, pool, source.dtype, 1)
     os.truncate(pool.path, stored_bytes(model, arena))

@@ -131,7 +131,7 @@ class Arena:
     """A range of addresses that never moves, with slabs behind as much of its start as is needed."""
 
     def __init__(self, pool: SlabPool, size: int) -> None:
-        self.pool, self.slabs, self.mapped = pool, pool.slabs_for(size), 0
+        self.pool, self.size, self.slabs, self.mapped = pool, size, pool.slabs_for(size), 0
         self.range = pool.reserve(self)
         self.scratch = False  # True if what it holds is of no use once a step has ended
 

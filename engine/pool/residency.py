@@ -117,7 +117,7 @@ def set_aside(views: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 def mapped_bytes(arena: Arena) -> Tensor:
     """All that an arena holds."""
-    return arena.range.tensor()[: arena.mapped * arena.pool.slab_bytes]
+    return arena.range.tensor()[: min(arena.mapped * arena.pool.slab_bytes, arena.size)]
 
 
 def worth_keeping(core: Core, arenas: list[Arena]) -> list[Tensor]:

@@ -188,9 +188,9 @@ class Lane:
     @contextmanager
     def use(self) -> Iterator[None]:
         """Within this context, work goes to this stream."""
-        with self.device.current(), torch.inference_mode():
-            with torch.cuda.stream(self.stream) if self.stream else nullcontext():
-                yield
+        stream = torch.cuda.stream(self.stream) if self.stream else nullcontext()
+        with self.device.current(), torch.inference_mode(), stream:
+            yield
 
     def send(self, target: Tensor, data: Tensor) -> Mark:
         """Queue a long copy of bytes to the device, in pieces between which other streams' copies can pass."""

@@ -98,13 +98,14 @@ from engine.pool.residency import DeviceStage
 from engine.requests import Request
 
 path, mode, archive = sys.argv[1:]
-options = {"dtype": "float32", "max_model_len": 2048, "max_num_seqs": 8, "max_num_batched_tokens": 1536}
+options = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 16, "max_num_batched_tokens": 1536}
 config = small_pool({"a": path}, options, device="cuda:0", cuda_graph=GraphConfig(mode, archive))
 stage = DeviceStage(config, "cuda:0", tempfile.mkdtemp(dir=archive + "/.."))
 stage.deploy(config.models[0], wait=True)
 at_start = len(stage.porter.archive.kernels.used)
-requests = [*random_requests(0, 20, 512, 128), Request("long", [7] * 1999, 9), Request("letters", [1], 4, grammar="start: /[a-z]+/")]
+requests = [Request(f"long{n}", [n] * 99, 9) for n in range(15)] + random_requests(0, 20, 512, 128)
 outcomes = serve(stage, {"a": requests})
+outcomes |= serve(stage, {"a": [Request("letters", [1], 4, grammar="start: /[a-z]{99}/")]})
 kernels = stage.porter.archive.kernels
 late = [sorted(files)[0] for files in list(kernels.used.values())[at_start:]]
 tokens = {name: outcome.error or outcome.tokens for name, outcome in outcomes.items()}

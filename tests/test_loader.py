@@ -321,8 +321,7 @@ def test_a_hub_model_without_safetensors(hub):
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("gpt2", {}, "GPT2LMHeadModel.* is not supported"),
-        ("granite", {}, "GraniteForCausalLM.* is not supported"),
+        ("gpt_oss", {}, "GptOssForCausalLM is not supported"),
         ("llama", {"hf_overrides": {"hidden_act": "gelu"}}, "'gelu' is not supported"),
         ("llama", {"hf_overrides": {"vocab_size": 1 << 40}}, "no room for the model's weights.*bfloat16"),
     ],

@@ -14,7 +14,6 @@ from engine import LLM, SamplingParams
 from engine.config import ConfigError, EngineArgs, load_model_config
 from engine.model import families
 from engine.registry import ARCHITECTURES
-from engine.requests import RequestError
 
 CPU = {"device": "cpu", "dtype": "float32"}
 
@@ -72,16 +71,6 @@ def test_family(family, changes):
 def test_old_config_without_the_newer_keys(family):
     newer = ["head_dim", "mlp_bias", "attention_bias", "layer_types", "rope_parameters", "dtype"]
     assert_like_transformers(rewrite_config(tiny_checkpoint(family), newer, rope_scaling=None, torch_dtype="float32"))
-
-
-@pytest.mark.parametrize(
-    ("family", "changes"), [("mistral", {}), ("qwen2", {"use_sliding_window": True, "max_window_layers": 1})]
-)
-def test_a_sliding_window_caps_the_context(family, changes):
-    folder = tiny_checkpoint(family, sliding_window=48, **changes)
-    assert_like_transformers(folder, [36])
-    with LLM(folder, **CPU) as llm, pytest.raises(RequestError, match="48"):
-        llm.generate({"prompt_token_ids": [1] * 49})
 
 
 def with_rope(form, theta, scaling, positions, **changes):
@@ -193,10 +182,8 @@ def test_what_would_be_computed_wrongly_is_refused(changes, message):
         LLM(rewrite_config(tiny_checkpoint(), **changes), **CPU)
 
 
-def test_a_registered_family_is_served(monkeypatch):
+def test_a_registered_family_is_served(monkeypatch, caplog):
     folder = tiny_checkpoint("seed_oss")
-    with pytest.raises(ConfigError, match="SeedOssForCausalLM"):
-        LLM(folder, **CPU)
 
     def seed_oss(kit):
         hf = kit.config.hf
@@ -205,6 +192,7 @@ def test_a_registered_family_is_served(monkeypatch):
     monkeypatch.setattr(ARCHITECTURES, "parts", dict(ARCHITECTURES.parts))
     ARCHITECTURES.register("SeedOssForCausalLM", seed_oss)
     assert_like_transformers(folder)
+    assert "has no family" not in caplog.text
 
 
 @pytest.mark.slow

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import prod
+from typing import Any
 
 from ..config import PAGE, Limits, ModelConfig
+from ..registry import WINDOWS
 from ..scheduler.scheduler import PageChange, Sequence
 
 # %% ../../nbs/20_kvcache.ipynb #cb3c37a4
@@ -28,8 +30,9 @@ class LayerGroup:
 
     @classmethod
     def of(cls, config: ModelConfig) -> "LayerGroup":
-        """The one group of a model whose layers are all alike."""
-        return cls(config.layers, config.kv_heads, config.head_dim)
+        """The one group of a model whose layers are all alike, or else the shape that its groups share."""
+        alike = cls(config.layers, config.kv_heads, config.head_dim)
+        return WINDOWS.get("layout")(config) if config.windows else alike
 
     @property
     def page_shape(self) -> tuple[int, int, int, int, int]:
@@ -48,6 +51,10 @@ class LayerGroup:
     def longest(self, pages: int, limits: Limits) -> int:
         """The longest request, within the limits, that this many pages can serve."""
         return min(limits.context, pages * PAGE)
+
+    def views(self, cache: Any, batch: Any) -> list[tuple[Any, Any]]:
+        """For each layer of the model, its slice of every page, and the description of the step that it goes by."""
+        return [(layer, batch) for layer in cache.unbind(1)]
 
 # %% ../../nbs/20_kvcache.ipynb #b827fcb6
 class PagePool:

@@ -100,19 +100,21 @@ SCALINGS: dict[str, Scaling] = {
 }
 
 
-def rope_table(config: ModelConfig, context: int) -> Tensor:
-    """Each position's cosines and then its sines: (context, head_dim)."""
-    rope = dict(config.hf.rope_parameters)
-    if (kind := rope.get("rope_type", "default")) not in SCALINGS:
-        raise ConfigError(f"The RoPE scaling {kind!r} is not supported. {did_you_mean(str(kind), SCALINGS)}")
+def rope_table(
+    config: ModelConfig, context: int, rope: Rope | None = None, scalings: dict[str, Scaling] = SCALINGS
+) -> Tensor:
+    """Each position's cosines and then its sines, by the config's RoPE or another: (context, head_dim)."""
+    rope = dict(rope or config.hf.rope_parameters)
+    if (kind := rope.get("rope_type", "default")) not in scalings:
+        raise ConfigError(f"The RoPE scaling {kind!r} is not supported. {did_you_mean(str(kind), scalings)}")
     if rope.get("partial_rotary_factor") not in (None, 1):
-        raise ConfigError("Rotating part of each head is not supported. Use a model without partial_rotary_factor.")
+        raise ConfigError("This family rotates whole heads. Remove partial_rotary_factor from config.json.")
     if kind == "yarn" and rope.get("factor") is None:
         rope["factor"] = config.hf.max_position_embeddings / rope["original_max_position_embeddings"]
     for key in ("rope_theta", "factor"):  # transformers only warns of these, and a table of NaN would follow
         if not isinstance(value := rope.get(key, 1), int | float) or value <= 0:
             raise ConfigError(f"RoPE's {key} must be above 0, not {value!r}. Mend config.json or hf_overrides.")
     frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
-    frequencies, gain = SCALINGS[kind](frequencies, rope)
+    frequencies, gain = scalings[kind](frequencies, rope)
     angles = torch.outer(torch.arange(context).float(), frequencies)
     return gain * torch.cat([angles.cos(), angles.sin()], dim=1)

@@ -5,13 +5,14 @@ __all__ = ['unloaded', 'Weight', 'Linear', 'Kit', 'Attention', 'MLP', 'Block', '
 
 # %% ../../nbs/26_layers.ipynb #80aeeffe
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
 from ..config import EngineArgs, ModelConfig
+from ..kvcache.pages import LayerGroup
 from ..ops.reference import Batch, HeadNorm, Ops
 
 # %% ../../nbs/26_layers.ipynb #6efc47d5
@@ -131,6 +132,7 @@ class Naming:
     renames: Mapping[str, str] = field(default_factory=dict)  # each pattern is replaced in turn
     skip: str | None = None  # after renaming: tensors that are left out, unless a module asks for them
     transposed: str | None = None  # after renaming: matrices that are stored as (inputs, outputs)
+    less_one: str | None = None  # after renaming: gains that are stored as their difference from one
 
     def ours(self, name: str) -> str:
         """What the modules call a tensor of the checkpoint."""
@@ -144,12 +146,13 @@ class Decoder(nn.Module):
 
     rope: Tensor  # (context, head_dim), float32; the loader fills it
     naming: Naming = Naming()
+    outgrows_float16 = False  # whether its activations are known to pass 65,504
 
-    def __init__(self, kit: Kit, blocks: list[Block]) -> None:
+    def __init__(self, kit: Kit, blocks: Iterable[nn.Module]) -> None:
         super().__init__()
         config, self.config, self.ops = kit.config, kit.config, kit.ops
         self.embedding = Weight("model.embed_tokens", config.vocab_size, config.hidden_size)
-        self.blocks = nn.ModuleList(blocks)
+        self.blocks, self.group = nn.ModuleList(blocks), LayerGroup.of(config)
         self.norm = Weight("model.norm", config.hidden_size)
         self.head = None if config.tied_embeddings else Weight("lm_head", config.vocab_size, config.hidden_size)
 
@@ -160,10 +163,19 @@ class Decoder(nn.Module):
     def forward(self, x: Tensor, cache: Tensor, batch: Batch, only: Tensor | None = None) -> Tensor:
         """The hidden state after each token, or after those of the narrow tiles `only`. `cache` has every layer."""
         residual = None
-        for block, layer_cache in zip(self.blocks, cache.unbind(1), strict=True):
+        layers = zip(self.blocks, self.ropes(), self.group.views(cache, batch), strict=True)
+        for block, rope, (layer_cache, batch) in layers:
             if only is not None and block is self.blocks[-1]:
                 batch = replace(batch, narrow=only, wide=batch.wide[:0], kept=only[:, 0], shared=None, skips=None)
-            x, residual = block(x, residual, self.rope, layer_cache, batch)
+            x, residual = block(x, residual, rope, layer_cache, batch)
+        return self.finish(x, residual)
+
+    def ropes(self) -> list[Tensor]:
+        """Each layer's RoPE table."""
+        return [self.rope] * len(self.blocks)
+
+    def finish(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """The last addition, and the last norm."""
         return self.ops.add_rmsnorm(x, residual, self.norm.weight, self.config.hf.rms_norm_eps)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

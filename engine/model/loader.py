@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SINGLE', 'INDEX', 'COMPLETE', 'EMBEDDING', 'HEAD', 'REDUNDANT', 'MISMATCH', 'find_file', 'checkpoint_files', 'opened',
            'Stored', 'read_headers', 'constants_of', 'give_memory', 'targets_of', 'check_tensors', 'copy_file',
-           'copy_weights', 'has_own_head', 'Foreign', 'invent_weights', 'load_model']
+           'copy_weights', 'has_own_head', 'Foreign', 'build_model', 'invent_weights', 'load_model']
 
 # %% ../../nbs/28_loader.ipynb #434a1592
 import json
@@ -172,12 +172,15 @@ def copy_weights(paths: list[str], targets: dict[str, Tensor], naming: Naming = 
     if HEAD in stored and HEAD not in targets and EMBEDDING not in stored:  # a tied matrix, under its other name
         targets[HEAD] = targets.pop(EMBEDDING)
     check_tensors(stored, targets, naming.skip)
+    gains = [target for name, target in targets.items() if naming.less_one and re.search(naming.less_one, name)]
     targets = {stored[name].name: target for name, target in targets.items()}
     total = sum(target.nbytes for target in targets.values())
     hide = not (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))
     with tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True, leave=False, disable=hide) as progress:
         for path in paths:
             copy_file(path, targets, progress)
+    for gain in gains:
+        gain += 1
 
 # %% ../../nbs/28_loader.ipynb #a58f240a
 def has_own_head(paths: list[str], naming: Naming = Decoder.naming) -> bool:
@@ -212,21 +215,32 @@ class Foreign(nn.Module):
         return self.module(*args, **kwargs)
 
 # %% ../../nbs/28_loader.ipynb #ba131cff
-def invent_weights(targets: dict[str, Tensor], device: torch.device) -> None:
-    """Seeded random weights, for timing a model's shape without downloading it."""
-    generator = torch.Generator(device).manual_seed(0)
+def build_model(args: EngineArgs, kit: Kit) -> Decoder:
+    """The model that a checkpoint describes, with no memory yet."""
+    name = kit.config.architecture
+    known = name in ARCHITECTURES.parts or name in ARCHITECTURES.known()
+    model: Decoder = ARCHITECTURES.get(name if known else "TransformersForCausalLM")(replace(kit, args=args))
+    return model
+
+
+def invent_weights(targets: dict[str, Tensor], device: torch.device, seed: int = 0) -> None:
+    """Seeded random weights, drawn on `device`, for timing a model's shape without downloading it."""
+    generator = torch.Generator(device).manual_seed(seed % 2**63)
     for name, target in targets.items():
         if target.is_floating_point():
-            target.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator)
+            drawn = target if target.device == device else torch.empty_like(target, device=device)
+            target.copy_(drawn.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator))
 
 
 def load_model(args: EngineArgs, kit: Kit, pool: SlabPool, dtype: torch.dtype, context: int) -> tuple[Decoder, Arena]:
     """A model ready to run, and the arena that holds it. Keep the arena for as long as the model is in use."""
-    model: Decoder = ARCHITECTURES.get(kit.config.architecture)(replace(kit, args=args))
+    model = build_model(args, kit)
+    if dtype == torch.float16 and getattr(model, "outgrows_float16", False):
+        raise ConfigError(f"{kit.config.architecture} overflows in float16. Set dtype to 'bfloat16' or 'float32'.")
     arena = give_memory(model, pool, dtype, context)
     try:
         if args.load_format == "dummy":
-            invent_weights(targets_of(model), pool.device)
+            invent_weights(targets_of(model), pool.device, args.seed or 0)
             return model, arena
         paths, naming = checkpoint_files(args), getattr(model, "naming", Decoder.naming)
         if kit.config.tied_embeddings and has_own_head(paths, naming):

@@ -69,7 +69,7 @@ def choose_ops(name: str, device: Device) -> Ops:
     if name.startswith("triton") and obstacle:
         raise ConfigError(f"The Triton kernels cannot run: {obstacle}. Set ops to 'auto' or 'torch'.")
     if name == "auto":
-        name = "triton" if device.is_gpu and not obstacle else "torch"
+        name = "torch" if device.platform.ops == "triton" and obstacle else device.platform.ops
         if device.is_gpu and obstacle:
             log.warning("Using the slower PyTorch back end, because %s.", obstacle)
     ops: Ops = OPS.get(name)()

@@ -74,7 +74,7 @@ def crowd(seed, kind, shelf_kind=Shelf):
 
 @pytest.mark.parametrize("kind", [TieredLedger, SwapLedger])
 def test_the_worst_timing_changes_no_answer(kind):
-    results = [crowd(seed, kind) for seed in range(25)]
+    results = [crowd(seed, kind) for seed in range(40)]
     assert not any(wrong for wrong, _ in results) and sum(loaded for _, loaded in results) > 100
 
 

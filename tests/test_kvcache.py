@@ -51,7 +51,7 @@ def walk(node, salt=None, tokens=()):
     """Every node below this one, with the salt and the tokens that lead to it."""
     for key, child in node.children.items():
         assert child.parent is node and child.key == key
-        below = (salt, tokens + key) if node.parent else key
+        below = (salt, tokens + key) if node.parent else (key[0][0], key[1])
         yield child, *below
         yield from walk(child, *below)
 

@@ -3,9 +3,9 @@
 # %% auto #0
 __all__ = ['log', 'KINDS', 'DTYPES', 'CHOICES', 'COUNTS', 'ROPE_KEYS', 'SAMPLING_DEFAULTS', 'EMBEDDER', 'PAGE', 'ModelConfig',
            'ConfigError', 'did_you_mean', 'check_type', 'EngineArgs', 'AsyncEngineArgs', 'read_json', 'apply_overrides',
-           'config_class', 'check_overrides', 'read_hf_config', 'trained_context', 'read_generation_config',
-           'sampling_defaults', 'end_tokens', 'architecture_of', 'embeds', 'expert_shape', 'load_model_config',
-           'Limits', 'choose_limits']
+           'config_class', 'check_overrides', 'read_hf_config', 'trained_context', 'layer_windows',
+           'read_generation_config', 'sampling_defaults', 'end_tokens', 'architecture_of', 'embeds', 'expert_shape',
+           'load_model_config', 'Limits', 'choose_limits']
 
 # %% ../nbs/00_config.ipynb #105e3317
 import difflib
@@ -297,17 +297,27 @@ def read_hf_config(args: EngineArgs) -> Any:
     return hf
 
 # %% ../nbs/00_config.ipynb #33c1c9fa
-def trained_context(hf: Any) -> int:
-    """The longest sequence that the checkpoint's positions, and our attention, are good for."""
+def trained_context(hf: Any, asked: int | None = None) -> int:
+    """The longest sequence that the checkpoint's positions are good for, given the user's `max_model_len`."""
     context, rope = hf.max_position_embeddings, getattr(hf, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         context = max(context, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    window = hf.sliding_window if hasattr(type(hf), "sliding_window") else None
-    layer_types = getattr(hf, "layer_types", None) or ["sliding_attention"]
-    if window and window < context and "sliding_attention" in layer_types:
-        log.warning("This model's sliding window is not supported, so its context is limited to %d tokens.", window)
-        context = window
+    if rope.get("rope_type") == "longrope" and not asked and rope["original_max_position_embeddings"] < context:
+        original = rope["original_max_position_embeddings"]
+        log.warning("This model's context is %d tokens, unless you set max_model_len (up to %d).", original, context)
+        context = original
     return int(context)
+
+
+def layer_windows(hf: Any, context: int) -> tuple[int, ...]:
+    """How many keys each layer's tokens see, with 0 for all of them. It is empty if no layer has a limit."""
+    window = hf.sliding_window if hasattr(type(hf), "sliding_window") else None
+    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
+    if not window or window >= context or "sliding_attention" not in kinds:
+        return ()
+    if window < 0:
+        raise ConfigError(f"sliding_window must be above 0, not {window}. Mend config.json or hf_overrides.")
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
 # %% ../nbs/00_config.ipynb #6ad48cde
 SAMPLING_DEFAULTS = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
@@ -385,7 +395,7 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
             "heads": hf.num_attention_heads,
             "kv_heads": getattr(hf, "num_key_value_heads", None) or hf.num_attention_heads,
             "head_dim": getattr(hf, "head_dim", None) or hf.hidden_size // max(hf.num_attention_heads, 1),
-            "context": trained_context(hf),
+            "context": trained_context(hf, args.max_model_len),
         }
     except AttributeError as error:
         raise ConfigError(
@@ -407,6 +417,7 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
         hf=hf,
         **expert_shape(hf),
         whole_hf=whole,
+        windows=layer_windows(hf, args.max_model_len or shape["context"]),
     )
 
 # %% ../nbs/00_config.ipynb #f7c74f14

@@ -65,7 +65,7 @@ ARCHITECTURES = Registry(
         "MixtralForCausalLM": "engine.model.experts:mixtral",
         "Qwen3MoeForCausalLM": "engine.model.experts:qwen3_moe",
         "SmolLM3ForCausalLM": "engine.model.more_families:SmolLM3",
-        "Phi3ForCausalLM": "engine.model.more_families:phi3",
+        "Phi3ForCausalLM": "engine.model.more_families:Phi3",
         "Gemma2ForCausalLM": "engine.model.more_families:Gemma",
         "Gemma3ForCausalLM": "engine.model.more_families:Gemma3",
         "Gemma3ForConditionalGeneration": "engine.model.more_families:Gemma3",

@@ -195,20 +195,20 @@ def test_bad_overrides(load, overrides, message):
 
 
 @pytest.mark.parametrize(
-    "config, context",
+    "config, windows",
     [
-        ({"model_type": "mistral", "sliding_window": 256}, 256),
-        ({"model_type": "mistral", "sliding_window": None}, 1024),
-        ({"model_type": "mistral", "sliding_window": 4096}, 1024),
-        ({"model_type": "llama", "sliding_window": 256}, 1024),
-        ({"model_type": "qwen2", "sliding_window": 256, "use_sliding_window": False, "max_window_layers": 1}, 1024),
-        ({"model_type": "qwen2", "sliding_window": 256, "use_sliding_window": True, "max_window_layers": 2}, 1024),
-        ({"model_type": "qwen2", "sliding_window": 256, "use_sliding_window": True, "max_window_layers": 1}, 256),
+        ({"model_type": "mistral", "sliding_window": 256}, (256, 256)),
+        ({"model_type": "mistral", "sliding_window": None}, ()),
+        ({"model_type": "mistral", "sliding_window": 4096}, ()),
+        ({"model_type": "llama", "sliding_window": 256}, ()),
+        ({"model_type": "qwen2", "sliding_window": 256, "use_sliding_window": False, "max_window_layers": 1}, ()),
+        ({"model_type": "qwen2", "sliding_window": 256, "use_sliding_window": True, "max_window_layers": 2}, ()),
+        ({"model_type": "qwen2", "sliding_window": 256, "use_sliding_window": True, "max_window_layers": 1}, (0, 256)),
     ],
 )
-def test_only_a_window_in_use_limits_the_context(load, caplog, config, context):
-    assert load(config).context == context
-    assert ("limited to 256 tokens" in caplog.text) == (context == 256)
+def test_only_a_window_in_use_counts(load, config, windows):
+    assert (load(config).windows, load(config).context) == (windows, 1024)
+    assert load(config, max_model_len=256).windows == ()
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,15 @@
 
 # %% auto #0
 __all__ = ['PromptType', 'PROMPT_KEYS', 'GREEDY_BELOW', 'Prompt', 'images_of', 'read_prompt', 'tokenize', 'derive_seed',
-           'make_request', 'to_logprobs', 'Completion', 'EngineError', 'Generation', 'end_tokens', 'Intake', 'Tracker']
+           'make_request', 'one_each', 'for_each', 'prompt_list', 'to_logprobs', 'Completion', 'EngineError',
+           'Generation', 'end_tokens', 'Intake', 'Tracker']
 
 # %% ../nbs/06_frontend.ipynb #8d055973
 import functools
 import itertools
 import random
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pkgutil import resolve_name
@@ -121,6 +122,34 @@ def make_request(params: SamplingParams, prompt: Prompt, eos: frozenset[int], vo
             "min_tokens",
         )
     return request
+
+# %% ../nbs/06_frontend.ipynb #f477943c
+def one_each(value: Any, count: int, param: str) -> list[Any]:
+    """A value for each of `count` prompts, from one for all or a list."""
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"There are {count} prompts but {len(value)} {param}. Give one, or one for each.", param)
+    return list(value)
+
+
+def for_each(check: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    """Like `map`, but a refusal says which prompt of the batch it is about."""
+    results = []
+    for index, row in enumerate(zip(*columns, strict=True)):
+        try:
+            results.append(check(*row))
+        except RequestError as error:
+            if len(columns[0]) == 1:
+                raise
+            raise RequestError(f"Prompt {index}: {error}", error.param) from None
+    return results
+
+
+def prompt_list(prompts: Any) -> list[Prompt]:
+    """Checked prompts, from one or a list."""
+    batch = [prompts] if isinstance(prompts, str | Mapping | Prompt) else check_list(prompts, "prompts")
+    return for_each(read_prompt, [batch] if batch and isinstance(batch[0], int) else batch)
 
 # %% ../nbs/06_frontend.ipynb #b1ca4a2c
 def to_logprobs(score: Score, tokenizer: Tokenizer | None) -> dict[int, Logprob]:

@@ -49,7 +49,7 @@ def open_core(slow, share=True, pages=12):
     if slow == "copies":
         tier.run = run_slowly
     else:
-        before.append(lambda plan: torch.cuda._sleep(DELAY if pages == 8 else DELAY // 10))
+        before.append(lambda plan: torch.cuda._sleep(DELAY // 10))
     return closing(core)
 
 
@@ -67,14 +67,26 @@ def test_swapped_and_evacuated_equals_alone(slow, share):
 @pytest.mark.parametrize(("slow", "wait"), [("copies", "lead_steps"), ("steps", "follow_steps")])
 def test_each_wait_is_there_and_is_needed(slow, wait, monkeypatch):
     """A leaves while its prompt is in flight, B evicts its pages at once, and C loads them."""
-    jobs = [Job(A, leaves=1), Job(B, 1), Job(C, 6)]
+    jobs, in_flight = [Job(replace(A, logprobs=None), leaves=1), Job(B, 1), Job(C, 6)], []
+    woken = torch.cuda.Event()
+
+    def hold_back_a(plan):
+        if plan.admissions and plan.admissions[0].request.id == "A":
+            torch.cuda._sleep(30 * DELAY)
+            woken.record()
+        if plan.admissions and plan.admissions[0].request.id == "B":
+            in_flight.append(not woken.query())
+
     with open_core(slow, pages=8) as core:
+        core.loop.runner.before += [hold_back_a] * (slow == "steps")
         outcomes = drive(core, jobs)
         assert outcomes["C"].cached_tokens == 7 * PAGE and differences(outcomes, expected("B", "C")) == {}
         core.reset_prefix_cache()
         core.loop.cache.tensor.zero_()
         monkeypatch.setattr(HostTier, wait, lambda tier: None)
-        assert differences(drive(core, jobs), expected("B", "C")), f"the test cannot see that {wait} is missing"
+        outcomes = drive(core, jobs)
+        assert all(in_flight), "the host waited for A's step before it queued B's copies"
+        assert differences(outcomes, expected("B", "C")), f"the test cannot see that {wait} is missing"
 
 
 def test_a_parcel_is_written_only_once_its_copies_have_arrived(tmp_path):

@@ -48,3 +48,21 @@ def draw_deadlines(due: Sequence[float], runs: Mapping[str, Sequence[float]]) ->
     ax.margins(0.01)
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
     plt.show()
+
+
+def draw_devices(lanes: Sequence[Mapping[str, Any]], since: float) -> None:
+    """The live page's lanes: each engine's turns, with its loads under them."""
+    spans = [(y, span) for y, lane in enumerate(lanes) for span in lane["spans"] if span["end"] > since]
+    fills = dict(zip(sorted({span["model"] for _, span in spans}), PALETTE, strict=False))
+    figure, ax = plt.subplots(figsize=(7.5, 1.2 + 0.7 * len(lanes)))
+    for y, span in spans:
+        row, height, fill = (
+            (y, 0.5, fills[span["model"]]) if span["kind"] == "turn" else (y + 0.45, 0.2, fills[span["model"]])
+        )
+        ax.barh(row, span["end"] - span["start"], height, span["start"] - since, color=fill, edgecolor=fill)
+    labels = [label for lane in lanes for label in (f"engine {lane['id']}: turns", "loads")]
+    ax.set(yticks=[y + offset for y in range(len(lanes)) for offset in (0, 0.45)], yticklabels=labels)
+    ax.set(xlabel="seconds", xlim=(0, None), title="Which model holds the device")
+    ax.invert_yaxis()
+    figure.legend(handles=[Patch(color=fill, label=name) for name, fill in fills.items()], loc="outside right center")
+    plt.show()

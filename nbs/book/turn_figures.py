@@ -1,0 +1,71 @@
+"""Figures of deadlines, turns and profiles."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+from book.style import GREY, INK, PALETTE, colour
+
+
+def draw_deadlines(runs: Mapping[str, Mapping[str, Sequence[float]]], ttft: float, tbt: float) -> None:
+    """For each run, when each token of some requests came, all of which arrived at 0, against the deadlines."""
+    _, axes = plt.subplots(1, len(runs), sharex=True, sharey=True, figsize=(7.5, 2.6))
+    for ax, (title, requests) in zip(axes, runs.items(), strict=True):
+        most = max(map(len, requests.values()))
+        end = 1.05 * max(times[-1] for times in requests.values())
+        ax.fill_between([ttft, end], 0, [0, (end - ttft) / tbt], color=GREY, alpha=0.25, lw=0)
+        ax.text(0.98 * end, 0.02 * most, "late", ha="right", color=INK)
+        for name, times in requests.items():
+            ax.step(times, range(len(times)), where="post", color=colour(name), label=name)
+        ax.set(title=title, xlabel="seconds", xlim=(0, end), ylim=(0, 1.04 * most))
+    axes[0].set_ylabel("token")
+    axes[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    plt.show()
+
+
+def draw_lanes(runs: Mapping[str, Sequence[Any]], start: float, end: float) -> None:
+    """For each run's events, a lane of turns above a lane of loads."""
+    _, axes = plt.subplots(len(runs), sharex=True, squeeze=False, figsize=(7.5, 0.5 + 0.95 * len(runs)))
+    for ax, (title, events) in zip(axes.flat, runs.items(), strict=True):
+        for y, kind in enumerate(["load", "turn"]):
+            spans: list[list[Any]] = []
+            for event in (event for event in events if event.kind == kind):
+                if kind == "turn" and spans and spans[-1][0] == event.model and event.start - spans[-1][2] < 0.01:
+                    spans[-1][2] = event.end
+                else:
+                    spans.append([event.model, event.start, event.end])
+            for model, left, right in spans:
+                left, right = max(left, start), min(right, end)
+                if left < right:
+                    fill = PALETTE[(ord(model[0]) - ord("A")) % len(PALETTE)]
+                    ax.barh(y, right - left, 0.8, left, color=fill, alpha=0.5 + y / 2, ec="white", lw=0.5)
+                if right - left > (end - start) / 60:
+                    ax.text((left + right) / 2, y, model, ha="center", va="center", color="white" if y else INK)
+        ax.set(title=title, xlim=(start, end), ylim=(-0.5, 1.5), yticks=[0, 1], yticklabels=["loads", "computes"])
+        ax.spines["left"].set_visible(False)
+        ax.tick_params(left=False)
+    axes.flat[-1].set_xlabel("seconds")
+    plt.show()
+
+
+def draw_capacity(curves: Mapping[str, Mapping[int, float]], title: str) -> None:
+    """Attainment against the number of models."""
+    _, ax = plt.subplots(figsize=(6, 2.8))
+    for name, points in curves.items():
+        ax.plot(list(points), [100 * share for share in points.values()], "o-", label=name)
+    ax.axhline(90, color=GREY, ls=":")
+    sizes = sorted({size for points in curves.values() for size in points})
+    ax.set(title=title, xlabel="models on one device", ylabel="tokens on time, %", xticks=sizes)
+    ax.legend(loc="lower left")
+    plt.show()
+
+
+def draw_steps(profiles: Mapping[str, Sequence[tuple[int, float]]]) -> None:
+    """A step's time against its tokens."""
+    _, ax = plt.subplots(figsize=(6, 2.8))
+    for name, steps in profiles.items():
+        ax.loglog([size for size, _ in steps], [1e3 * seconds for _, seconds in steps], "o-", ms=4, label=name)
+    ax.set(xlabel="tokens in a step", ylabel="milliseconds")
+    ax.legend()
+    plt.show()

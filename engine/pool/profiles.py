@@ -179,6 +179,8 @@ def read_profile(path: Path) -> Profile:
         if content.get("format") != FORMAT:
             raise ValueError(f"Its format is {content.get('format')!r}, and this version reads {FORMAT}")
         profile = msgspec.convert(content, ProfileFile).profile
+        for key in content["profile"].keys() - vars(profile).keys():
+            raise ValueError(f"A profile has no key {key!r}")
         steps = ((0, 0.0), *profile.steps)
         if len(steps) < 3 or not all(a[0] < b[0] and b[1] > 0 and a[1] <= b[1] for a, b in pairwise(steps)):
             raise ValueError("`steps` needs two sizes at least, in rising order, with times that never fall")
@@ -244,11 +246,15 @@ def planning_profiles(config: PoolConfig, device_name: str) -> Callable[[ModelEn
 # %% ../../nbs/82_profiles.ipynb #c50c6ff1
 def write_profiles(config: PoolConfig, models: list[str] | None = None) -> list[Path]:
     """Time these models, or all of the pool's, on this machine's device. Return the files that were written."""
-    from engine.pool.residency import DeviceStage
+    from engine.pool.residency import DeviceStage  # only here, since planning needs no tensors
 
     entries, written = [config.model(name) for name in models] if models else config.models, []
     versions = {name: version(name) for name in ("torch", "transformers")}
-    with TemporaryDirectory() as node, closing(DeviceStage(config, config.server.device, Path(node))) as stage:
+    memory = "/dev/shm" if Path("/dev/shm").is_dir() else None  # a card can pin only what is in memory
+    with (
+        TemporaryDirectory(dir=memory) as node,
+        closing(DeviceStage(config, config.server.device, Path(node))) as stage,
+    ):
         for entry in entries:
             if (folder := profile_folder(config, stage.device_name, entry)) / FILE not in written:
                 log.info("Timing %s on %s.", entry.name, stage.device_name)

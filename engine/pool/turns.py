@@ -214,7 +214,7 @@ GRACE = 5.0  # in units of the worst lateness on the device
 
 
 def rank(batch: Batch, last_ran: float, late: float) -> float:
-    """When a batch should run next, on a device where the latest token is `late` seconds overdue."""
+    """When a batch should run next, on a device where some batch should have run `late` seconds ago."""
     due = batch.due
     if late > 0:
         grace = min(GRACE * late, MOST_GRACE * batch.entry.ttft)
@@ -238,8 +238,9 @@ class EarliestDeadline:
         """Stay with the current batch until another may take over."""
         if len(batches) == 1:
             return Turn(batches, inf)
-        late = now - min(batch.due for batch in batches)
-        ranks = {batch: rank(batch, now if batch is current else batch.ended, late) for batch in batches}
+        ranks = {batch: rank(batch, now if batch is current else batch.ended, 0) for batch in batches}
+        if (late := now - min(ranks.values())) > 0:
+            ranks = {batch: rank(batch, now if batch is current else batch.ended, late) for batch in batches}
         queue = sorted(batches, key=lambda batch: (not batch.fresh, ranks[batch]))
         first = current or next((batch for batch in queue if batch.state == "resident"), queue[0])
         if current and current.state == "resident":
@@ -254,7 +255,8 @@ class EarliestDeadline:
             if batch.state == "resident" and batch.fresh:  # it stands in the way of all the rest, so it speaks for them
                 least, urgency = HIDDEN * batch.load_seconds, min(ranks[other] for other in others)
             elif batch.state == "resident":
-                least = HIDDEN * current.load_seconds if crowded and urgency > now + 2 * QUANTUM else 0
+                pressed = urgency < now + 2 * (QUANTUM + current.step_seconds + batch.step_seconds)
+                least = HIDDEN * current.load_seconds if crowded and not pressed else 0
             else:
                 least = EXPOSED * batch.load_seconds if batch.cramped and not others[0].fresh else inf
             if urgency < ranks[current] and now - current.began >= max(least, QUANTUM):

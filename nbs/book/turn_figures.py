@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
+from matplotlib.patches import Rectangle
 
-from book.style import GREY, INK, PALETTE, colour
+from book.style import BLUE, GREEN, GREY, INK, PALE, PALETTE, RED, colour
 
 
 def draw_deadlines(runs: Mapping[str, Mapping[str, Sequence[float]]], ttft: float, tbt: float) -> None:
@@ -68,4 +69,44 @@ def draw_steps(profiles: Mapping[str, Sequence[tuple[int, float]]]) -> None:
         ax.loglog([size for size, _ in steps], [1e3 * seconds for _, seconds in steps], "o-", ms=4, label=name)
     ax.set(xlabel="tokens in a step", ylabel="milliseconds")
     ax.legend()
+    plt.show()
+
+
+def draw_shares(met: Mapping[str, int], asked: Mapping[str, int]) -> None:
+    """Each model's tokens, on time and late."""
+    _, ax = plt.subplots(figsize=(6, 0.8 + 0.35 * len(asked)))
+    good = [met[model] for model in asked]
+    ax.barh(list(asked), good, color=GREEN, label="on time")
+    ax.barh(list(asked), [asked[model] - met[model] for model in asked], left=good, color=RED, label="late")
+    ax.set(xlabel="tokens")
+    ax.locator_params(axis="x", integer=True)
+    ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+    plt.show()
+
+
+def draw_parts() -> None:
+    """The parts of a pool, and the messages between them."""
+    _, ax = plt.subplots(figsize=(7.5, 2.5))
+
+    def box(x: float, y: float, text: str, new: bool = False) -> None:
+        style = {"boxstyle": "round,pad=0.45", "fc": BLUE if new else PALE, "ec": "none"}
+        ax.text(x, y, text, ha="center", va="center", color="white" if new else INK, bbox=style)
+
+    box(2, 0, "router", new=True)
+    for y, model in zip((1, 0, -1), "ABC", strict=True):
+        ax.plot([0, 2], [y, 0], color=GREY, lw=1)
+        box(0, y, f"AsyncLLM {model}")
+    for y, models in ((0.75, "AB"), (-0.75, "BC")):
+        ax.plot([2, 4, 5.2], [0, y, y], color=GREY, lw=1)
+        box(4, y, "worker", new=True)
+        box(5.2, y, "stage", new=True)
+        for shift, model in zip((0.28, -0.28), models, strict=True):
+            ax.plot([5.2, 6.4], [y, y + shift], color=GREY, lw=1)
+            box(6.4, y + shift, f"Core {model}")
+        ax.add_patch(Rectangle((3.5, y - 0.6), 3.45, 1.2, fill=False, ec=GREY, ls=":"))
+        ax.text(3.57, y + 0.38, "an engine", color=GREY)
+    ax.text(1.15, 1.15, "Command →\n← Report", ha="center", va="center")
+    ax.text(2.8, 1.15, "Order →\n← News", ha="center", va="center")
+    ax.set(xlim=(-0.6, 7.05), ylim=(-1.45, 1.45))
+    ax.axis("off")
     plt.show()

@@ -4,7 +4,8 @@
     python tools/chapter.py open 10     write .edit/10_scheduler.py from the notebook
     python tools/chapter.py save 10     carry the text back, format, export to engine/, run, and store the outputs
 
-To start a chapter, write .edit/NN_name.py in jupytext's percent format and save it.
+To start a chapter, write .edit/NN_name.py in jupytext's percent format and save it. One that goes between NN and the
+next number takes a letter, as in NNb_name.py.
 """
 
 import argparse
@@ -28,7 +29,8 @@ KERNEL = {"kernelspec": {"display_name": "python3", "language": "python", "name"
 
 
 def find(prefix: str) -> str:
-    """The one chapter whose name starts with `prefix`."""
+    """The one chapter whose name starts with `prefix`. A bare number does not match that number with a letter."""
+    prefix += "_" * prefix.isdigit()
     names = {path.stem for path in [*NOTEBOOKS.glob(f"{prefix}*.ipynb"), *TEXTS.glob(f"{prefix}*.py")]}
     if len(names) != 1:
         sys.exit(f"'{prefix}' must match one chapter, but matches {sorted(names) or 'none'}.")

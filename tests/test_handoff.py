@@ -15,6 +15,7 @@ from book.tiny import tiny_checkpoint
 from book.workloads import Job, Outcome, alone, differences, drive, random_requests
 from engine.config import PAGE, ConfigError, EngineArgs
 from engine.core import Core
+from engine.device import Device
 from engine.kvcache.offload import HostTier, attach, evacuate
 from engine.pool import handoff
 from engine.pool.handoff import SharedMemory, discard, pack, unpack
@@ -143,3 +144,18 @@ def test_the_folder_is_private_and_a_key_cannot_leave_it(connector, tmp_path):
     connector.folder.chmod(0o755)
     with pytest.raises(ConfigError, match="open to other users"):
         SharedMemory(tmp_path)
+
+
+def test_a_model_with_windows_is_evacuated_and_moved_by_computing_again(connector):
+    args = EngineArgs(checkpoint("mistral", sliding_window=2 * PAGE), device="cpu", max_model_len=128)
+    with pytest.raises(ConfigError, match="cannot be offloaded"):
+        Core(replace(args, kv_offloading_size=0.01))
+    core = Core(args, Device("cpu", slab_bytes=1 << 14))
+    assert not attach(core, HostTier(8, 1 << 16, torch.device("cpu")))
+    expected = drive(core, [Job(PLAIN)])
+    outcome, moved = begin(core, PLAIN, 2)
+    assert pack(core, "A", connector) is None and core.loop.cache.arena.mapped > 1
+    evacuate(core)
+    assert core.loop.cache.arena.mapped == 1
+    core.abort("A")
+    assert finish(core, moved, outcome) == len(PLAIN.prompt) + 1 and differences({"A": outcome}, expected) == {}

@@ -17,15 +17,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
-from pkgutil import resolve_name
 from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.middleware import Middleware
 
+from ..adapters import serve_adapters
 from ..async_llm import AsyncLLM, Report
 from ..config import ConfigError, did_you_mean, log
+from ..embeddings import routes as embedding_routes
 from ..frontend import Completion, EngineError, Generation
 from ..params import SamplingParams
 from .cluster import start_pool
@@ -326,10 +327,10 @@ async def pool_snapshot(control: Control, model: str | None) -> dict[str, Any]:
 def build_pool_app(pool: Pool, options: ServerArgs, defaults: Mapping[str, Any] | None = None) -> FastAPI:
     """Every API of the server, in front of a pool. `defaults` are the `EngineArgs` of models that it does not name."""
     backend, defaults = ManyModels(pool), defaults or {}
-    app = create_app(backend, [*ROUTERS, router], ERROR_SHAPES)
+    app = create_app(backend, [*ROUTERS, embedding_routes(), router], ERROR_SHAPES)
     control = Control(app, backend, options, defaults)
     if any(each.get("enable_lora") for each in [defaults, *(entry.options for entry in pool.config.models)]):
-        resolve_name("engine.adapters:serve_adapters")(app, {})
+        serve_adapters(app, {})
     for name in pool.deployed():
         control.adapt(backend.entries[name])
     app.include_router(live.showing(lambda model: pool_snapshot(control, model)))

@@ -247,7 +247,7 @@ def create_app(
     @app.get("/v1/models")
     async def models() -> Response:
         common = {"object": "model", "created": started, "owned_by": "engine"}
-        cards = [asdict(card) | common for card in backend.cards()]
+        cards = [asdict(card) | common for card in app.state.backend.cards()]  # which a feature may have wrapped
         return json_response({"object": "list", "data": [card for card in cards if card.pop("ready")]})
 
     for router in routers:

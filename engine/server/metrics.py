@@ -161,6 +161,8 @@ class Meter:
                         self._first_token(timing, update.cached_tokens, now)
                     made += count - timing.counted
                     timing.counted, timing.last = count, now
+                if update.vector is not None:  # an embedding, which stands in for the first token
+                    self._first_token(timing, update.cached_tokens, now)
                 if timing.completion.finish_reason:
                     self._end(timing, now)
             self.generated_tokens += made
@@ -173,7 +175,9 @@ class Meter:
         with self.lock:
             for completion in generation.completions:
                 if timing := self.timings.get(completion.request.id):
-                    if completion.tokens and not timing.first:  # its caller was quicker than `stepped`
+                    if (
+                        completion.tokens or completion.finish_reason == "stop"
+                    ) and not timing.first:  # its caller was quicker than `stepped`
                         self._first_token(timing, generation.cached_tokens, now)
                     self.generated_tokens += len(completion.tokens) - timing.counted
                     self._end(timing, now)

@@ -33,8 +33,6 @@ from ..runner.graphs import smallest_fit
 from ..runner.rows import Shape
 from ..runner.runner import Runner
 
-# @shapes
-
 # %% ../../nbs/81_archive.ipynb #dfdd69ec
 def prompt_shapes(runner: Runner, settings: GraphConfig) -> list[Shape]:
     """For each of `seq_len_buckets`, the first step of a lone prompt of that length."""
@@ -69,10 +67,7 @@ def rehearse(runner: Runner, settings: GraphConfig) -> None:
     if isinstance(runner.model.ops, TritonOps):  # a grammar's mask
         mask_in_triton(logits, logits.new_zeros(1, -(-logits.shape[1] // 32), dtype=torch.int32))
 
-
-# @scratch
-
-# %% ../../nbs/81_archive.ipynb #d505409b
+# %% ../../nbs/81_archive.ipynb #d54cd5a6
 def fit_scratch(args: EngineArgs, config: ModelConfig, dtype: torch.dtype, on_gpu: bool, scratch: int) -> EngineArgs:
     """Options under which a step works within `scratch` bytes. A budget that the user left open is lowered."""
     first = limits = choose_limits(args, config, on_gpu)
@@ -88,10 +83,7 @@ def fit_scratch(args: EngineArgs, config: ModelConfig, dtype: torch.dtype, on_gp
     log.warning("To fit scratch_size_bytes, a step of %s has at most %d tokens.", args.model, limits.budget)
     return replace(args, max_num_batched_tokens=limits.budget)
 
-
-# @kernels
-
-# %% ../../nbs/81_archive.ipynb #d54cd5a6
+# %% ../../nbs/81_archive.ipynb #7e661080
 Files = dict[str, dict[str, str]]  # by Triton's key for a piece of code, then by file name
 
 
@@ -139,11 +131,9 @@ class Kernels:
             log.warning(message)
         self.compiled[key] = filename
 
-
-# @manifest
-
-# %% ../../nbs/81_archive.ipynb #623122de
+# %% ../../nbs/81_archive.ipynb #645aa95f
 FORMAT = 1
+AGAIN = "Make the archive again, with cuda_graph.mode: save."
 
 
 class Manifest(msgspec.Struct):
@@ -192,12 +182,7 @@ def compare(manifest: Manifest, facts: dict[str, Any], path: Path) -> None:
         more = f", and {len(wrong) - 3} more" if len(wrong) > 3 else ""
         raise ConfigError(f"{path} does not match: {'; '.join(wrong[:3])}{more}. {AGAIN}")
 
-
-AGAIN = "Make the archive again, with cuda_graph.mode: save."
-
-# @disk
-
-# %% ../../nbs/81_archive.ipynb #7e661080
+# %% ../../nbs/81_archive.ipynb #ae93cdc4
 def write_whole(path: Path, data: bytes) -> None:
     """Give a file these contents, or leave it as it was."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -253,10 +238,7 @@ def checked_files(manifest: Manifest, folder: Path) -> Files:
             paths.setdefault(key, {})[name] = str(place)
     return paths
 
-
-# @archive
-
-# %% ../../nbs/81_archive.ipynb #645aa95f
+# %% ../../nbs/81_archive.ipynb #49bb1f1c
 class Archive:
     """All that `server.cuda_graph` asks of one engine's deploys."""
 
@@ -302,6 +284,3 @@ class Archive:
         """Give Triton its own cache back."""
         if self.in_the_way:
             triton.knobs.cache.manager_class, self.in_the_way = self.usual, False
-
-
-# @end

@@ -7,7 +7,7 @@ __all__ = ['MARGIN', 'LATER', 'Region', 'SharedSlabs', 'Needs', 'needs_of', 'set
 # %% ../../nbs/76_residency.ipynb #0fc721e7
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from math import prod
@@ -18,10 +18,11 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ..config import PAGE, ConfigError, EngineArgs, Limits, ModelConfig, choose_limits, load_model_config, log
+from ..config import ConfigError, EngineArgs, Limits, ModelConfig, choose_limits, load_model_config, log
 from ..core import Core, adapter_bytes, working_bytes
 from ..device import Device, memory_limit
 from ..kvcache.offload import HostTier, attach, evacuate, spill
+from ..kvcache.pages import LayerGroup
 from ..kvcache.slabs import SLAB_BYTES, Arena, CudaRange, Range, SlabPool
 from ..model.layers import Kit
 from ..ops.backends import choose_ops
@@ -32,9 +33,7 @@ from ..registry import Registry
 from ..requests import Request, Update
 from ..runner.rows import row_tables
 
-# @slabs
-
-# %% ../../nbs/76_residency.ipynb #817884b0
+# %% ../../nbs/76_residency.ipynb #5ad1c8cc
 MARGIN = 256 << 20  # of a card's memory, left to the driver whatever our own books say
 
 
@@ -87,27 +86,22 @@ class SharedSlabs(SlabPool):
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
-
-# @needs
-
-# %% ../../nbs/76_residency.ipynb #5ad1c8cc
+# %% ../../nbs/76_residency.ipynb #cbc91789
 class Needs(NamedTuple):
     """The bytes that a model takes before its first request."""
 
-    arenas: tuple[int, ...]  # the weights, the board, the logits, the adapters' slots, and page 0 with one more
+    arenas: tuple[int, ...]  # the weights, the board, the logits, the adapters' slots, and the first two pages
     activations: int  # what a step borrows from torch's allocator, outside the slabs
 
 
 def needs_of(args: EngineArgs, config: ModelConfig, dtype: torch.dtype, weights: int, on_gpu: bool) -> Needs:
     """Estimate them, given the size of the weights."""
-    limits = choose_limits(args, config, on_gpu)
-    rope, pages = 4 * limits.context * config.head_dim, 2 * PAGE * config.kv_per_token * dtype.itemsize
+    group = LayerGroup.of(config)
+    limits = replace(choose_limits(args, config, on_gpu), tables=group.tables)
+    rope, pages = 4 * limits.context * config.head_dim, 2 * group.page_bytes(dtype.itemsize)
     board, logits = 4 * sum(map(prod, row_tables(limits).values())), 4 * limits.rows * config.vocab_size
     arenas = weights + rope, board, logits, adapter_bytes(args, config, dtype), pages
     return Needs(arenas, working_bytes(config, limits, dtype) - board - logits)
-
-
-# @guest
 
 # %% ../../nbs/76_residency.ipynb #2e982d27
 def set_aside(views: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -205,10 +199,7 @@ class Guest:
             self.load_seconds, self.arrived = self.arrived.since(self.began), None
         return "resident"
 
-
-# @house
-
-# %% ../../nbs/76_residency.ipynb #74c3c848
+# %% ../../nbs/76_residency.ipynb #14fd7616
 class House:
     """Finds room on a device, at the least cost to those who are there."""
 
@@ -272,9 +263,6 @@ class House:
         if needed and desperate:
             self.clear(needed, list(self.guests), desperate=True)
         return slabs
-
-
-# @deploy
 
 # %% ../../nbs/76_residency.ipynb #a2a84f9e
 LATER = Registry(  # the parts of a stage that later chapters build
@@ -404,9 +392,6 @@ class Porter:
         for part in (self.weights, self.tier, self.archive):
             part.close()
 
-
-# @switch
-
 # %% ../../nbs/76_residency.ipynb #6c6cdb35
 def bring_back(guest: Guest, victims: list[str], porter: Porter) -> bool:
     """Make room for a parked model, and begin to load it."""
@@ -441,9 +426,6 @@ def run_step(guest: Guest, victims: list[str], house: House) -> list[Update]:
         return core.step()
     finally:
         house.running, house.victims, guest.last = None, [], Mark(core.device)
-
-
-# @stage
 
 # %% ../../nbs/76_residency.ipynb #3b8ea558
 class DeviceStage:
@@ -527,6 +509,3 @@ class DeviceStage:
         self.porter.close()
         if self.connector:
             self.connector.close()
-
-
-# @end

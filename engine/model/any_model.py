@@ -30,9 +30,9 @@ from .loader import EMBEDDING, Foreign
 from ..ops.reference import Batch, Ops
 
 # %% ../../nbs/62_any_model.ipynb #ccf37366
-def hand_over(module: nn.Module, *tensors: Any, attend: Callable[..., Tensor], **options: Any) -> tuple[Tensor, None]:
-    """An attention function for transformers, which calls the one that came with this run of the model."""
-    return attend(module, *tensors, **options), None
+def hand_over(module: Any, *tensors: Any, **options: Any) -> tuple[Tensor, None]:
+    """An attention function for transformers, which calls the one that this model has been given."""
+    return module.config.attend(module, *tensors, **options), None
 
 
 AttentionInterface.register("engine", hand_over)
@@ -87,7 +87,7 @@ def model_class(kit: Kit) -> Any:
         found = get_class_from_dynamic_module(own, args.model, revision=args.revision)
     if getattr(found, "_is_stateful", False):
         raise refusal(config, "it has recurrent layers")
-    if not found.is_backend_compatible():
+    if not (found.is_backend_compatible() or found._can_set_attn_implementation()):
         raise refusal(config, "its code does not let its attention be replaced")
     return found
 
@@ -131,6 +131,8 @@ class Hollow(nn.Module):
     def forward(self, *args: Any, inputs_embeds: Tensor, **options: Any) -> "Passed":
         return Passed([inputs_embeds])
 
+    decoder = forward  # OPT's head calls its body by this name
+
 
 class Passed(list[Tensor]):
     """A body's output, with hidden states and nothing else."""
@@ -141,7 +143,8 @@ class Passed(list[Tensor]):
 
 def body_of(model: Any, tokens: Tensor, positions: Tensor, attend: Callable[..., Tensor]) -> Tensor:
     """A transformers model's hidden states for a flat batch, with `attend` as its attention: (tokens, hidden)."""
-    output = model.base_model(tokens.long()[None], position_ids=positions.long()[None], use_cache=False, attend=attend)
+    model.config.attend = attend
+    output = model.base_model(tokens.long()[None], position_ids=positions.long()[None], use_cache=False)
     hidden: Tensor = output[0][0]
     return hidden
 
@@ -210,8 +213,8 @@ def rehearse(model: Any, config: ModelConfig, device: torch.device) -> bool:
     """Refuse a model unless its tokens meet only in ordinary attention. Say whether a graph can record it."""
     positions, order = torch.arange(8, device=device), torch.tensor([5, 2, 7, 0, 3, 6, 1, 4], device=device)
     tokens, understudy = (positions + 1) * (config.vocab_size // 9), Understudy(config)
-    model.config._attn_implementation = "engine_rehearsal"
-    whole = model(tokens[None], position_ids=positions[None], use_cache=False, attend=understudy).logits[0].float()
+    model.config._attn_implementation, model.config.attend = "engine_rehearsal", understudy
+    whole = model(tokens[None], position_ids=positions[None], use_cache=False).logits[0].float()
     if understudy.calls != config.layers:
         raise refusal(config, f"its {config.layers} layers call attention {understudy.calls} times")
     model.config._attn_implementation, shuffled, listener = "engine", tokens[order], Listener()

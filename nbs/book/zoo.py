@@ -43,6 +43,7 @@ BORROWED: dict[str, tuple[str, dict[str, Any]]] = {
     "cohere": ("cohere", {"logit_scale": 0.5}),
     "cohere 2": ("cohere2", WINDOW | {"num_hidden_layers": 4, "logit_scale": 0.5}),
     "phi-2": ("phi", {}),
+    "stablelm": ("stablelm", {}),
     "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
 }
 

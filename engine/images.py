@@ -239,9 +239,10 @@ class Viewer:
         """A prompt that has been looked at, with its images' tokens in it, and the fields that its requests need."""
         given, images = prompt.tokens or [], iter(prompt.images)
         if (count := given.count(self.placeholder)) != len(prompt.images):
+            mark = self.tokenizer.token_text(self.placeholder)
             raise RequestError(
-                f"The prompt has {len(prompt.images)} images, but {count} of {self.tokenizer.token_text(self.placeholder)}, "
-                "which marks an image's place. A plain prompt needs one for each, and a message's text must have none.",
+                f"The prompt has {len(prompt.images)} image(s), but {count} of {mark}, which marks an image's place. "
+                "A plain prompt needs one for each image, and a message's own text must have none.",
                 "prompt",
             )
         if copies * sum(len(seen.picture.pixels) for seen in prompt.images) > MAX_COPIED_BYTES:

@@ -181,9 +181,9 @@ def test_a_tower_with_a_tensor_missing_is_refused(tmp_path):
 
 def test_processor_settings_and_the_context_limit_an_image():
     prompt = showing("qwen2_5_vl", drawing("circle", "red", (64, 64)))
-    with LLM(tiny_seer("qwen2_5_vl"), device="cpu", max_model_len=60) as llm:
-        with pytest.raises(RequestError, match="Image 1 .* 64 tokens, but the context holds 60"):
-            tokens_of(llm, prompt)
+    too_long = pytest.raises(RequestError, match="Image 1 .* 64 tokens, but the context holds 60")
+    with LLM(tiny_seer("qwen2_5_vl"), device="cpu", max_model_len=60) as llm, too_long:
+        tokens_of(llm, prompt)
     with LLM(tiny_seer("qwen2_5_vl"), device="cpu", max_model_len=60, mm_processor_kwargs={"max_pixels": 1024}) as llm:
         [result] = llm.generate(prompt, GREEDY, use_tqdm=False)
         assert result.prompt_token_ids.count(llm.get_tokenizer().convert_tokens_to_ids("<|image_pad|>")) == 16

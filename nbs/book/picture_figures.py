@@ -82,3 +82,12 @@ def draw_rankings(texts: Sequence[str], scores: Mapping[str, Sequence[float]]) -
         ax.barh(texts, values, color=[BLUE if value == max(values) else GREY for value in values])
         ax.set(title=name, ylim=(len(texts) - 0.5, -0.5))
     plt.show()
+
+
+def draw_sizes(sizes: Mapping[str, int], title: str) -> None:
+    """A bar for each size."""
+    _, ax = plt.subplots(figsize=(6, 1.5))
+    ax.bar_label(ax.barh(list(sizes), list(sizes.values()), color=BLUE), fmt="{:,.0f}", padding=3)
+    ax.set(title=title, xticks=[], ylim=(len(sizes) - 0.5, -0.5), xlim=(0, 1.1 * max(sizes.values())))
+    ax.spines["bottom"].set_visible(False)
+    plt.show()

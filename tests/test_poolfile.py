@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from engine.config import ConfigError, EngineArgs
-from engine.pool.config import SHARED, DeviceEntry, GraphConfig, ModelEntry, PoolConfig, ServerConfig, read_pool
+from engine.pool.config import SHARED, DeviceEntry, GraphConfig, ModelEntry, PoolConfig, ServerConfig
+from engine.pool.reading import read_pool
 from engine.server.serve import ServerArgs
 
 GIB = 2**30

@@ -13,7 +13,8 @@ import typer
 from typer import Option
 
 from ..config import ConfigError, EngineArgs
-from ..pool.config import GIB, SHARED, ModelEntry, PoolConfig, compose, is_pool, read_pool
+from ..pool.config import GIB, SHARED, ModelEntry, PoolConfig
+from ..pool.reading import compose, is_pool, read_pool
 
 # %% ../../nbs/95_pool_commands.ipynb #604d8849
 def typed(ctx: typer.Context) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 from matplotlib.patches import Patch
 
-from book.style import BLUE, INK, ORANGE, PALE, PALETTE
+from book.style import BLUE, GREEN, INK, ORANGE, PALE, PALETTE
 
 
 def draw_sources(table: Mapping[tuple[str, str], tuple[Any, str]]) -> None:
@@ -65,4 +65,22 @@ def draw_devices(lanes: Sequence[Mapping[str, Any]], since: float) -> None:
     ax.set(xlabel="seconds", xlim=(0, None), title="Which model holds the device")
     ax.invert_yaxis()
     figure.legend(handles=[Patch(color=fill, label=name) for name, fill in fills.items()], loc="outside right center")
+    plt.show()
+
+
+def draw_readings(readings: Mapping[str, tuple[Any, Any]]) -> None:
+    """For each line of a file, the value that YAML guesses and the one that we read, coloured by type."""
+    fills = {str: BLUE, bool: ORANGE, int: GREEN, float: GREEN}
+    figure, ax = plt.subplots(figsize=(7.5, 0.6 + 0.35 * len(readings)))
+    for y, values in enumerate(readings.values()):
+        for x, value in enumerate(values):
+            ax.barh(y, 0.96, 0.88, x - 0.48, color=fills[type(value)])
+            ax.text(x, y, repr(value), ha="center", va="center", color="white")
+    ax.set(xticks=[0, 1], xticklabels=["yaml.safe_load", "read_pool"], yticks=range(len(readings)))
+    ax.set_yticklabels(list(readings), family="monospace")
+    ax.invert_yaxis()
+    ax.tick_params(length=0, labeltop=True, labelbottom=False)
+    ax.spines[:].set_visible(False)
+    kinds = {"text": BLUE, "a number": GREEN, "true or false": ORANGE}
+    figure.legend(handles=[Patch(color=fill, label=name) for name, fill in kinds.items()], loc="outside right center")
     plt.show()

@@ -7,9 +7,9 @@ import argparse
 import json
 from dataclasses import replace
 
-from engine.pool.config import read_pool
 from engine.pool.planner import simulate, sparse_trace
 from engine.pool.profiles import FILE, profile_folder
+from engine.pool.reading import read_pool
 
 
 def main() -> None:

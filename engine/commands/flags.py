@@ -19,7 +19,7 @@ import yaml
 from typer.core import TyperCommand
 
 from ..config import COUNTS, ConfigError, EngineArgs, did_you_mean
-from ..pool.config import TRUTH, Loader, compose, is_pool, whole_number
+from ..pool.reading import TRUTH, Loader, compose, is_pool, whole_number
 
 # %% ../../nbs/90_flags.ipynb #98635f62
 HELP = {

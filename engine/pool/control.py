@@ -26,7 +26,6 @@ from starlette.middleware import Middleware
 from ..adapters import serve_adapters
 from ..async_llm import AsyncLLM, Report
 from ..config import ConfigError, did_you_mean, log
-from ..embeddings import routes as embedding_routes
 from ..frontend import Completion, EngineError, Generation
 from ..params import SamplingParams
 from .cluster import start_pool
@@ -35,7 +34,7 @@ from .pool import NoRoom, NotReady, Pool
 from .turns import TURN_POLICIES
 from ..registry import CONNECTORS
 from ..requests import RequestError
-from ..server import chat, guard, live, metrics
+from ..server import chat, embeddings, guard, live, metrics
 from ..server.app import ApiError, ModelCard, create_app, json_response, parse, read_json, run_app
 from ..server.serve import ERROR_SHAPES, ROUTERS, ServerArgs, layers, warn_if_open
 
@@ -327,7 +326,7 @@ async def pool_snapshot(control: Control, model: str | None) -> dict[str, Any]:
 def build_pool_app(pool: Pool, options: ServerArgs, defaults: Mapping[str, Any] | None = None) -> FastAPI:
     """Every API of the server, in front of a pool. `defaults` are the `EngineArgs` of models that it does not name."""
     backend, defaults = ManyModels(pool), defaults or {}
-    app = create_app(backend, [*ROUTERS, embedding_routes(), router], ERROR_SHAPES)
+    app = create_app(backend, [*ROUTERS, embeddings.router, router], ERROR_SHAPES)
     control = Control(app, backend, options, defaults)
     if any(each.get("enable_lora") for each in [defaults, *(entry.options for entry in pool.config.models)]):
         serve_adapters(app, {})

@@ -119,7 +119,7 @@ def build_app(llm: AsyncLLM, options: ServerArgs) -> FastAPI:
     """Every API of the server, in front of one model."""
     backend = routes.OneModel(llm, *dict.fromkeys(options.served_model_name))
     app = create_app(backend, ROUTERS, ERROR_SHAPES)
-    app.include_router(resolve_name("engine.embeddings:routes")())  # from a later chapter
+    app.include_router(resolve_name("engine.server.embeddings:router"))  # from a later chapter
     parsers = chat.ChatOptions(options.tool_call_parser, options.reasoning_parser, options.enable_auto_tool_choice)
     for name in backend.names:
         chat.set_chat_options(app, name, parsers)

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['TICK', 'SHUT_DOWN', 'lay_out', 'visible_devices', 'lease_folder', 'connector_name', 'start_worker', 'naming',
-           'check_paths', 'EngineLink', 'Hosts', 'LocalHosts', 'Exchange', 'ModelLink', 'NotReady', 'NoRoom', 'Fronts',
+           'check_paths', 'EngineLink', 'Hosts', 'LocalHosts', 'NotReady', 'NoRoom', 'Exchange', 'ModelLink', 'Fronts',
            'Pool']
 
 # %% ../../nbs/79_pool.ipynb #9997e194
@@ -21,17 +21,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Protocol, Self, cast
 
-import torch
-
 from ..async_llm import AsyncLLM, Command, Report
 from ..config import ConfigError, choose_limits, load_model_config, log, read_json
-from ..device import find_device
 from ..frontend import EngineError
 from .config import ModelEntry, PoolConfig
 from .messages import News, Order, Role
-from .residency import DeviceStage
 from .router import Router, Seat, describe, outage
-from .weights import Lease
 from .worker import Worker, run_worker
 from ..registry import CONNECTORS
 from ..server.process import Child
@@ -46,14 +41,20 @@ def lay_out(config: PoolConfig, devices: Sequence[str], node: int = 0) -> list[S
 
 def visible_devices(asked: str) -> list[str]:
     """The devices of this machine that `server.device` means."""
+    import torch
+
+    from engine.device import find_device
+
     if asked in ("auto", "cuda") and torch.cuda.device_count():
         return [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     return [str(find_device(asked))]
 
 # %% ../../nbs/79_pool.ipynb #8940aee2
-def lease_folder(cleanup: ExitStack) -> Path:
-    """A private folder in shared memory for a node's engines. It lasts until `cleanup`, or this process's death."""
-    folder = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir(), f"engine-{uuid.uuid4().hex}")
+def lease_folder(name: str, cleanup: ExitStack) -> Path:
+    """Hold a private folder in shared memory for a node's engines, until `cleanup` or this process's death."""
+    from engine.pool.weights import Lease
+
+    folder = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir(), f"engine-{name}")
     for each in (folder, folder / "weights"):  # so the weights outlive an engine that dies alone
         cleanup.enter_context(closing(Lease(each)))
     return folder
@@ -68,6 +69,10 @@ def connector_name(config: PoolConfig) -> str:
 
 def start_worker(config: PoolConfig, seat: Seat, folder: Path, engines: int) -> Worker:
     """Build an engine, in the process where it will run. Its node has `engines` in all."""
+    import torch
+
+    from engine.pool.residency import DeviceStage
+
     if seat.device == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // seat.sharing))
     connector = CONNECTORS.get(connector_name(config))(folder)
@@ -125,7 +130,7 @@ class LocalHosts:
             raise ConfigError(f"server.{key} needs a Ray cluster. Give --ray-address, or leave that key out.")
         self.config, self.cleanup = config, ExitStack()
         self.seats = lay_out(config, visible_devices(config.server.device))
-        self.folder = lease_folder(self.cleanup)
+        self.folder = lease_folder(uuid.uuid4().hex, self.cleanup)
 
     def check(self, entries: Sequence[ModelEntry]) -> None:
         """Raise ConfigError unless the models can be read."""
@@ -145,6 +150,14 @@ TICK = 0.1  # seconds
 SHUT_DOWN = "The pool was shut down."
 
 
+class NotReady(EngineError):
+    """A model takes no requests at the moment."""
+
+
+class NoRoom(EngineError):
+    """No engine has room for a model."""
+
+# %% ../../nbs/79_pool.ipynb #fdaed09d
 class Exchange:
     """A router, the lock that lets any thread use it, and a thread for each engine that brings it the news."""
 
@@ -248,14 +261,6 @@ class ModelLink:
         """End the reports. The engines are not this model's to stop."""
         self.reports.put(Report(ended=SHUT_DOWN))
 
-
-class NotReady(EngineError):
-    """A model takes no requests at the moment."""
-
-
-class NoRoom(EngineError):
-    """No engine has room for a model."""
-
 # %% ../../nbs/79_pool.ipynb #2f260f8a
 class Fronts:
     """Deploys models, and gives each an `AsyncLLM` the first time. Its methods wait."""
@@ -265,6 +270,16 @@ class Fronts:
         self.llms: dict[str, AsyncLLM] = {}
         self.hooks: list[Callable[[str, AsyncLLM], None]] = []
         self.making = threading.Lock()  # transformers imports lazily, which is safe on one thread at a time
+
+    def start(self) -> None:
+        """Check every model while the engines start, and then deploy those that the file asks for."""
+        engines = self.exchange.router.engines
+        self.check(self.config.models)
+        self.exchange.wait(lambda: all(engine.state != "starting" for engine in engines))
+        for engine in engines:
+            if engine.error:
+                raise ConfigError(f"Engine {engine.number} could not start. {engine.error}")
+        self.deploy(self.config.startup)
 
     def check(self, entries: Sequence[ModelEntry]) -> None:
         """Raise ConfigError for what can be known to be wrong before any weight is read."""
@@ -318,12 +333,7 @@ class Pool:
         self.waiters = ThreadPoolExecutor(64, "engine-deployer")
         atexit.register(self.close)
         try:
-            self.fronts.check(config.models)
-            self.exchange.wait(lambda: all(engine.state != "starting" for engine in self.fleet.engines))
-            for engine in self.fleet.engines:
-                if engine.error:
-                    raise ConfigError(f"Engine {engine.number} could not start. {engine.error}")
-            self.fronts.deploy(config.startup)
+            self.fronts.start()
         except BaseException as error:
             self.close()
             if isinstance(error, EngineError):

@@ -44,7 +44,9 @@ def local_cluster(nodes: int) -> Iterator[Any]:
                     add_node(cluster, include_dashboard=False, no_monitor=True, _system_config=QUICK)
                 for _ in range(nodes - 1):
                     add_node(cluster)
-                ray.init(address=cluster.address, _node_ip_address="127.0.0.1", logging_level="ERROR", log_to_driver=False)
+                ray.init(
+                    address=cluster.address, _node_ip_address="127.0.0.1", logging_level="ERROR", log_to_driver=False
+                )
                 yield cluster
             finally:
                 ray.shutdown()

@@ -157,10 +157,10 @@ class Tiling(NamedTuple):
 
 
 TILINGS = {  # up to this many pairs an expert: the first product, and the second
-    8: (Tiling(16, 64, 128, 4, 5), Tiling(16, 64, 128, 4, 4)),
-    24: (Tiling(32, 128, 128, 4, 3), Tiling(32, 128, 64, 4, 4)),
+    8: (Tiling(16, 128, 128, 4, 3), Tiling(16, 128, 128, 4, 3)),
+    24: (Tiling(32, 64, 128, 4, 4), Tiling(32, 128, 128, 4, 3)),
     64: (Tiling(64, 128, 64, 4, 4), Tiling(64, 128, 64, 4, 4)),
-    float("inf"): (Tiling(128, 256, 64, 8, 4), Tiling(128, 128, 64, 8, 3)),
+    float("inf"): (Tiling(128, 256, 64, 8, 4), Tiling(128, 256, 64, 8, 4)),
 }
 
 

@@ -101,7 +101,7 @@ class Blocks(NamedTuple):
 
 
 BLOCKS = {
-    64: Blocks(16, 16, 256, 128),
+    16: Blocks(16, 8, 128, 64),
     1024: Blocks(64, 8, 128, 128),
     float("inf"): Blocks(64, 2, 128, 128),
 }  # by tokens

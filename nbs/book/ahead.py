@@ -48,6 +48,10 @@ def launch_everything(ops: FastOps, head_dim: int, group: int, dtype: torch.dtyp
         norm = HeadNorm(x[0], x[0], 1e-6) if len(batch.wide) else None
         queries = ops.rope_and_cache(qkv, torch.zeros(2, head_dim), cache, batch, norm)
         ops.attention(queries, cache, batch, 1.0)
+        if head_dim == 256:  # Gemma's forms, and a head that turns in part
+            ops.attention(queries, cache, batch, 1.0, window=1024, cap=50.0)
+            ops.rope_and_cache(qkv, torch.zeros(2, 96 if norm else 0), cache, batch, norm)
+            ops.geglu(x)
     batch.shared, batch.skips = batch.narrow.new_zeros(1, 3), batch.rows
     ops.attention(queries, cache, batch, 1.0)
     ops.sample(torch.zeros(1, 151_936), torch.zeros(1, KNOBS, dtype=torch.int32), torch.zeros(1, dtype=torch.int32))

@@ -51,3 +51,19 @@ def draw_ranks(matrices: Sequence[str], adapter: Mapping[str, tuple[Tensor, Tens
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     plt.show()
+
+
+def draw_reuse(requests: Sequence[tuple[str, str, int]], length: int) -> None:
+    """For each request (the model asked for, the weights behind it, tokens cached), where its prompt came from."""
+    import matplotlib.pyplot as plt
+
+    from book.style import GREEN, GREY
+
+    _, ax = plt.subplots(figsize=(7.5, 2.4))
+    places, cached = range(len(requests)), [count for *_, count in requests]
+    ax.bar(places, cached, color=GREEN, label="from the cache")
+    ax.bar(places, [length - count for count in cached], bottom=cached, color=GREY, label="computed")
+    ax.set_xticks(places, [f'"{model}"\n{weights}' for model, weights, _ in requests])
+    ax.set(ylabel="prompt tokens", title="Seven requests in turn: the name asked for, and the weights behind it")
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    plt.show()

@@ -384,6 +384,8 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
     """Read a checkpoint's description, from a folder or the hub, without touching its weights."""
     whole, generation = read_hf_config(args), read_generation_config(args)
     hf = whole.get_text_config()
+    if getattr(hf, "is_heterogeneous", False):
+        raise ConfigError(f"{architecture_of(whole)} is not supported: its layers differ in shape. Use another model.")
     if getattr(whole, "quantization_config", None):
         raise ConfigError(f"{args.model!r} is quantized, which is not supported. Use its 16-bit checkpoint.")
     try:

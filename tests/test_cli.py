@@ -54,7 +54,7 @@ def test_a_missing_model_gets_one_line(tmp_path):
 
 
 def test_an_unsupported_architecture_gets_one_line():
-    assert "GemmaForCausalLM' is not supported" in refusal("serve", tiny_checkpoint("gemma"), "--port", 0)
+    assert "GPTJForCausalLM is not supported" in refusal("serve", tiny_checkpoint("gptj"), "--port", 0)
 
 
 def gone(child):

@@ -267,6 +267,12 @@ def test_unknown_and_quantized_models_are_refused(load, config):
         load(config)
 
 
+def test_layers_of_several_shapes_are_refused(tmp_path):
+    hf.AutoConfig.for_model("gemma4").save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="Gemma4.* layers differ in shape"):
+        load_model_config(EngineArgs(tmp_path))
+
+
 def test_a_config_saved_without_weights_still_has_an_architecture(load):
     assert load({"architectures": None, "model_type": "qwen3"}).architecture == "Qwen3ForCausalLM"
 

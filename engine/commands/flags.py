@@ -30,7 +30,7 @@ HELP = {
     "hf_overrides": "A JSON object of changes to the checkpoint's config.json.",
     "load_format": "auto or safetensors reads the weights; dummy makes random ones.",
     "dtype": "auto, float32, bfloat16 or float16.",
-    "device": "auto, cpu, cuda, or cuda:N for one of several cards.",
+    "device": "auto, cpu, cuda, cuda:N for one of several cards, mps, or a plugin's device.",
     "ops": "The back end: auto, torch, triton or triton-plain.",
     "enforce_eager": "Do not use CUDA graphs.",
     "disable_cascade_attn": "Let each request read a shared prefix for itself.",
@@ -53,7 +53,7 @@ HELP = {
     "max_cpu_loras": "How many adapters to keep in the host's memory.",
     "max_logprobs": "The most alternatives that a request may ask for at each token.",
     "seed": "Makes the sampling of requests without a seed repeatable.",
-    "trust_remote_code": "Let the tokenizer run Python code that comes with the checkpoint.",
+    "trust_remote_code": "Let the tokenizer and the model run Python code that comes with the checkpoint.",
 }
 
 # %% ../../nbs/90_flags.ipynb #73601655
@@ -183,7 +183,7 @@ FIXED: dict[str, tuple[str, str]] = {  # the values that are true of this engine
     "cpu-offload-gb": ("0", "A model's weights must all be on the device while it runs. Leave it out."),
     "kv-offloading-backend": ("native", "Pages are offloaded only to this machine's memory. Leave it out."),
     **dict.fromkeys(["tokenizer-mode", "config-format"], ("auto hf", HF_FILES)),
-    "model-impl": ("auto vllm", "Only the engine's own models can run. Leave it out."),
+    "model-impl": ("auto vllm", "A model with no family runs on transformers' code unasked. Leave it out."),
     "task": ("auto generate", "Leave it out. The checkpoint decides, unless you give --runner pooling."),
     **dict.fromkeys(["enable-chunked-prefill", "async-scheduling", "language-model-only"], ("true", ALWAYS)),
     **dict.fromkeys(["enable-request-id-headers", "enable-prompt-tokens-details"], ("true", ALWAYS)),

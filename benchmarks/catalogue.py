@@ -14,7 +14,7 @@ from engine.pool.planner import Sizing, simulate, sparse_trace
 from engine.pool.profiles import planning_profiles
 
 BILLIONS = [8] * 60 + [14] * 30 + [32] * 10
-REQUESTS_A_SECOND, SECONDS, GPUS = 10, 120, (4, 6, 7, 8, 10, 16)
+REQUESTS_A_SECOND, SECONDS, GPUS = 10, 120, (4, 6, 8, 16)
 
 
 def main(path: str) -> None:

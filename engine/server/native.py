@@ -3,8 +3,8 @@
 # %% auto #0
 __all__ = ['router', 'Count', 'UNSUPPORTED', 'MAX_SAMPLES', 'FORMS', 'RENAMED', 'COPIED', 'TokenizeBody', 'DetokenizeBody',
            'tokenize', 'detokenize', 'Sampling', 'GenerateBody', 'spoken', 'unbatch', 'read_bodies', 'sampling_params',
-           'their_names', 'Answer', 'Sample', 'tokens_of', 'prepare', 'run', 'reply', 'generate', 'AbortBody',
-           'model_info', 'flush_cache', 'abort_request']
+           'their_names', 'Answer', 'Sample', 'tokens_of', 'image_urls', 'prepare', 'run', 'reply', 'generate',
+           'AbortBody', 'model_info', 'flush_cache', 'abort_request']
 
 # %% ../../nbs/51_native.ipynb #855b7e68
 import asyncio
@@ -27,7 +27,7 @@ from . import openai as wire
 from .app import EventStream, event, find_model, find_models, json_response, parse, read_json
 from .chat import ChatRequest, find_chat
 from .routes import merge
-from ..text import Detokenizer, Tokenizer
+from ..text import BLIND, Detokenizer, Tokenizer
 
 # %% ../../nbs/51_native.ipynb #cbde7a08
 class TokenizeBody(msgspec.Struct):
@@ -112,6 +112,7 @@ class GenerateBody(msgspec.Struct, kw_only=True):
 
     text: str | None = None
     input_ids: list[int] | None = None
+    image_data: str | list[str] = []  # URLs or bare base64, one for each image's place in the prompt
     sampling_params: Sampling = msgspec.field(default_factory=Sampling)
     rid: str = ""  # the request's id
     stream: bool = False
@@ -127,7 +128,7 @@ class GenerateBody(msgspec.Struct, kw_only=True):
 
 
 UNSUPPORTED = {
-    *("input_embeds", "image_data", "video_data", "audio_data", "positional_embed_overrides", "lora_path", "lora_id"),
+    *("input_embeds", "video_data", "audio_data", "positional_embed_overrides", "lora_path", "lora_id"),
     *("token_ids_logprob", "return_hidden_states", "return_routed_experts", "return_entropy", "return_sampling_mask"),
     *("return_prompt_token_ids", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"),
     *("custom_logit_processor", "require_reasoning", "max_thinking_tokens", "bootstrap_host", "bootstrap_room"),
@@ -304,6 +305,16 @@ async def tokens_of(llm: AsyncLLM, bodies: list[GenerateBody]) -> list[list[int]
     return [body.input_ids or [] if body.text is None else known[body.text] for body in bodies]
 
 
+def image_urls(body: GenerateBody, tokenizer: Tokenizer) -> list[str]:
+    """A sample's images, for a model that sees."""
+    images = list(filter(None, [body.image_data] if isinstance(body.image_data, str) else body.image_data))
+    if images and not tokenizer.sees:
+        raise RequestError(BLIND, "image_data")
+    if images and body.return_logprob and body.logprob_start_len >= 0:
+        raise RequestError("This route cannot score a prompt that has images.", "logprob_start_len")
+    return [image if ":" in image else f"data:;base64,{image}" for image in images]
+
+
 async def prepare(llm: AsyncLLM, bodies: list[GenerateBody], prompts: list[list[int]]) -> list[Sample]:
     """Samples that are ready to run, or a RequestError and nothing queued."""
 
@@ -313,8 +324,9 @@ async def prepare(llm: AsyncLLM, bodies: list[GenerateBody], prompts: list[list[
 
     async def check(body: GenerateBody, tokens: list[int], params: SamplingParams) -> Sample:
         salt = repr((body.cache_salt, body.extra_key)) if body.extra_key else body.cache_salt or None
+        prompt = Prompt(None, tokens, salt, images=image_urls(body, llm.tokenizer))
         with their_names(body):
-            generation = await llm.prepare(Prompt(None, tokens, salt), params, body.rid, -body.priority)
+            generation = await llm.prepare(prompt, params, body.rid, -body.priority)
         generation.requests[0].score_from = max(body.logprob_start_len, 0) + 1
         return Sample(body, generation)
 
@@ -381,10 +393,17 @@ class AbortBody(msgspec.Struct):
 @router.get("/get_model_info")
 @router.get("/model_info")
 async def model_info(request: Request) -> Response:
-    """Which model /generate runs."""
+    """Which model /generate runs, and what a client needs to write a chat for it."""
     name, llm = find_model(request.app.state.backend, request.query_params.get("model"))
     paths = {"model_path": str(llm.args.model), "tokenizer_path": str(llm.args.tokenizer or llm.args.model)}
-    return json_response({**paths, "served_model_name": name, "is_generation": True})
+    hf = llm.tokenizer.hf
+    chat = {
+        "chat_template": hf.get_chat_template() if hf.chat_template else None,
+        "special_tokens": hf.special_tokens_map,
+        "chat_template_content_format": "openai" if llm.tokenizer.wants_parts else "string",
+        "has_image_understanding": llm.tokenizer.sees,
+    }
+    return json_response({**paths, "served_model_name": name, "is_generation": True, **chat})
 
 
 @router.api_route("/flush_cache", methods=["GET", "POST"])

@@ -90,6 +90,15 @@ def test_one_pixel_or_another_shape_is_another_picture(llm, family):
         assert llm.generate(showing(family, image), GREEDY, use_tqdm=False)[0].num_cached_tokens == 0
 
 
+def test_another_salt_shares_not_even_the_towers_work(llm, family):
+    cache, runs = llm.llm_engine.core.loop.runner.model.eyes.cache, []
+    for salt in ("one", "one", "other"):
+        llm.reset_prefix_cache()
+        tokens_of(llm, showing(family, SQUARE) | {"cache_salt": salt})
+        runs.append(cache.encoded)
+    assert [count - runs[0] for count in runs] == [0, 0, 1]
+
+
 def test_every_way_to_give_an_image_gives_the_same(llm, family):
     url, text = data_url(saved(SQUARE)), {"type": "text", "text": "Hm?"}
     parts = [{"image_url": {"url": url}}, {"image_url": url}, {"image_pil": SQUARE}, {"image": SQUARE}]

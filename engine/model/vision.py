@@ -41,19 +41,19 @@ class EncoderCache:
 
     def __init__(self, model: "Seer", room: int = ENCODER_CACHE_BYTES) -> None:
         self.model, self.room = model, room
-        self.vectors: OrderedDict[str, Tensor] = OrderedDict()  # the least recently used first
+        self.vectors: OrderedDict[tuple[str | None, str], Tensor] = OrderedDict()  # the least recently used first
         self.size = self.encoded = 0  # bytes held, and runs of the tower
 
-    def get(self, picture: Picture) -> Tensor:
+    def get(self, picture: Picture, salt: str | None) -> Tensor:
         """A picture's vectors: (its tokens, hidden). Only work that is queued on the device may read them."""
-        if picture.digest not in self.vectors:
+        if (key := (salt, picture.digest)) not in self.vectors:
             vectors = self.model.encode(self.model.pixels(picture), picture.grid)
-            self.vectors[picture.digest] = vectors.to("cpu", non_blocking=True)
+            self.vectors[key] = vectors.to("cpu", non_blocking=True)
             self.size, self.encoded = self.size + vectors.nbytes, self.encoded + 1
-        self.vectors.move_to_end(picture.digest)
+        self.vectors.move_to_end(key)
         while self.size > self.room and len(self.vectors) > 1:
             self.size -= self.vectors.popitem(last=False)[1].nbytes
-        return self.vectors[picture.digest]
+        return self.vectors[key]
 
 # %% ../../nbs/66_vision.ipynb #fb19e162
 class Eyes:
@@ -75,7 +75,7 @@ class Eyes:
         for chunk in plan.chunks:
             for picture, run in shown(chunk) if chunk.start < len(chunk.request.prompt) else ():
                 places = [first + place - chunk.start for place in picture.places[run]]
-                self.pieces.append((places, self.cache.get(picture)[run]))
+                self.pieces.append((places, self.cache.get(picture, chunk.request.cache_salt)[run]))
             first += chunk.count
 
     def embed(self, tokens: Tensor, batch: Batch) -> Tensor:

@@ -9,7 +9,7 @@ import asyncio
 import copy
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -20,22 +20,21 @@ from ..adapters import Inspector
 from ..async_llm import AsyncLLM
 from ..config import ConfigError
 from ..frontend import Generation
-from ..params import LoRARequest
+from ..params import LoRARequest, RequestOutput
 from ..requests import RequestError
 from .app import ApiError, Backend, ModelCard, find_model, parse, read_json
 
 # %% ../../nbs/65b_adapter_routes.ipynb #1654de8e
 def with_adapter(llm: AsyncLLM, adapter: str) -> AsyncLLM:
-    """The same engine, but every request that it prepares runs with this adapter."""
+    """The same engine, but every request that it queues runs with this adapter."""
 
-    async def prepare(*arguments: Any, **options: Any) -> Generation:
-        generation = await llm.prepare(*arguments, **options)
+    def stream(generation: Generation) -> AsyncGenerator[RequestOutput, None]:
         for request in generation.requests:
             request.adapter = adapter
-        return generation
+        return llm.stream(generation)
 
     view = copy.copy(llm)
-    vars(view)["prepare"] = prepare
+    vars(view)["stream"] = stream
     return view
 
 # %% ../../nbs/65b_adapter_routes.ipynb #cb65843e

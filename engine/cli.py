@@ -18,6 +18,7 @@ from .bench.command import bench_commands
 from .commands.doctor import doctor
 from .commands.flags import ENGINE_FLAGS, VllmCommand, count, engine_flags, json_object
 from .commands.pool import Chosen, Config, Copies, Models, Profiles, model_defaults, pool_of, typed, wants_pool
+from .commands.sizing import plan, profile, replay
 from .commands.talk import Client, chat
 from .config import ConfigError, EngineArgs, log
 from .frontend import EngineError
@@ -122,6 +123,9 @@ app.command()(deploy)
 app.command()(undeploy)
 app.command()(chat)
 app.command(cls=VllmCommand)(doctor)
+app.command(cls=VllmCommand)(profile)
+app.command()(plan)
+app.command()(replay)
 app.add_typer(bench_commands(ENGINE_FLAGS), name="bench")
 
 # %% ../nbs/98_cli.ipynb #92d04f80

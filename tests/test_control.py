@@ -14,7 +14,9 @@ from serving import events, eventually, serve
 from typer.testing import CliRunner
 
 from book.tiny import greedy, oracle, tiny_checkpoint
-from engine import cli
+from book.tuned import peft_oracle, tiny_adapter
+from book.vectors import tiny_embedder
+from engine import LLM, cli
 from engine.config import ConfigError
 
 pytestmark = pytest.mark.slow
@@ -27,7 +29,7 @@ def paths(tmp_path_factory):
     llama, qwen = tiny_checkpoint("llama", 1, max_position_embeddings=32_768), tiny_checkpoint("qwen3", 2)
     empty = tmp_path_factory.mktemp("pool") / "empty"
     shutil.copytree(qwen, empty, ignore=shutil.ignore_patterns("*.safetensors"))
-    return {"a": llama, "b": qwen, "empty": str(empty)}
+    return {"a": llama, "b": qwen, "empty": str(empty), "adapter": tiny_adapter(qwen), "bert": tiny_embedder("bert")}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +46,8 @@ def server(paths, tmp_path_factory):
             "max_model_len": 600,
         },
         {"name": "later", "path": paths["b"], "enable_auto_tool_choice": False},
+        {"name": "tuned", "path": paths["b"], "enable_lora": True, "lora_modules": [f"sql={paths['adapter']}"]},
+        {"name": "bert", "path": paths["bert"]},
         {"name": "empty", "path": paths["empty"]},
         {"name": "huge", "path": paths["b"], "load_format": "dummy", "hf_overrides": {"intermediate_size": 2**20}},
     ]
@@ -116,6 +120,27 @@ def test_each_model_has_its_own_tool_parser(server):
     assert [reply.status_code for reply in replies] == [200, 400]
 
 
+def test_an_adapter_comes_and_goes_with_its_model(server, paths):
+    assert control(server, "deploy", "tuned").status_code == 200
+    expected = [greedy(each, PROMPT, 6) for each in (oracle(paths["b"]), peft_oracle(paths["b"], paths["adapter"]))]
+    assert [generate(server, model=name).json()["output_ids"] for name in ("tuned", "sql")] == expected
+    assert "sql" in listed(server) and expected[0] != expected[1]
+    control(server, "undeploy", "tuned")
+    assert "sql" not in listed(server) and generate(server, model="sql").status_code == 503
+
+
+def test_an_embedding_model_shares_the_pool(server, paths):
+    assert control(server, "deploy", "bert").status_code == 200
+    reply = server.http.post("/v1/embeddings", json={"model": "bert", "input": PROMPT})
+    ranked = server.http.post("/v1/rerank", json={"model": "bert", "query": "cat", "documents": ["a b c", "cat"]})
+    page = server.http.get("/snapshot", params={"model": "bert"})
+    control(server, "undeploy", "bert")
+    with LLM(paths["bert"], device="cpu") as alone:
+        [expected] = alone.embed({"prompt_token_ids": PROMPT})
+    assert reply.json()["data"][0]["embedding"] == pytest.approx(expected.outputs.embedding, abs=1e-5)
+    assert ranked.json()["results"][0]["index"] == 1 and page.status_code == 200
+
+
 def test_a_session_stays_with_its_model(server, paths):
     session = server.http.post("/open_session", json={"model": "b"}).json()
     first = generate(server, session_params={"id": session}).json()
@@ -165,6 +190,14 @@ def test_metrics_are_kept_by_model_against_its_own_deadlines(server):
     assert [judged["models"][model]["attainment"] for model in "ab"] == [1, 0] and 0 < judged["attainment"] < 1
     turns = [event for event in server.http.get("/v1/aegaeon/events").json()["events"] if event["kind"] == "turn"]
     assert {"a", "b"} <= {event["model"] for event in turns}
+
+
+def test_a_trace_of_requests_can_be_replayed(server, tmp_path):
+    calls = [{"timestamp": 0, "model": name, "input_tokens": 8, "output_tokens": 4} for name in "ab"]
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, calls)))
+    assert (
+        "Measured: 50.0%" in command(server, "replay", str(trace), "--config", str(server.folder / "pool.yaml")).output
+    )
 
 
 def test_a_trace_can_be_recorded(server):

@@ -23,7 +23,6 @@ import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.middleware import Middleware
 
-from ..adapters import serve_adapters
 from ..async_llm import AsyncLLM, Report
 from ..config import ConfigError, did_you_mean, log
 from ..frontend import Completion, EngineError, Generation
@@ -35,6 +34,7 @@ from .turns import TURN_POLICIES
 from ..registry import CONNECTORS
 from ..requests import RequestError
 from ..server import chat, embeddings, guard, live, metrics
+from ..server.adapters import serve_adapters
 from ..server.app import ApiError, ModelCard, create_app, json_response, parse, read_json, run_app
 from ..server.serve import ERROR_SHAPES, ROUTERS, ServerArgs, layers, warn_if_open
 

@@ -124,7 +124,7 @@ def build_app(llm: AsyncLLM, options: ServerArgs) -> FastAPI:
     for name in backend.names:
         chat.set_chat_options(app, name, parsers)
     if llm.args.enable_lora:  # adapters answer to names of their own
-        resolve_name("engine.adapters:serve_adapters")(app, {backend.names[0]: options.lora_modules})
+        resolve_name("engine.server.adapters:serve_adapters")(app, {backend.names[0]: options.lora_modules})
     meter, places = metrics.Meter(llm, backend.names[0]), guard.Places(options.max_num_queued_reqs)
     app.state.meters, llm.admit = [meter], places.take
     app.include_router(live.watching(llm, backend.names[0]))

@@ -136,7 +136,7 @@ def measure(stage: DeviceStage, config: PoolConfig, number: int) -> dict[str, li
     memory = {"parked_mb": each, "leaked_mb": leaked}
     note("memory", {name: round(size / 1e6, 1) for name, size in memory.items()} | {"slabs_besides_pages": slabs})
     usual = weights.PIECE
-    for weights.PIECE in (usual // 4, usual, usual * 4):
+    for weights.PIECE in (usual // 4, usual):
         note("prefetch", beside_a_load(stage, *names[:2]))
     weights.PIECE = usual
     return figures

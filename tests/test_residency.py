@@ -208,7 +208,7 @@ def test_a_checkpoint_that_has_gone_fails_only_its_own_requests(start, paths, wo
     stage = start(room_for(small_pool({"a": str(gone), "b": paths["b"]}, OPTIONS, model_cache_size_gb=1e6 / GIB)))
     (gone / "model.safetensors").unlink()
     outcomes = serve(stage, {"a": [Request("lost", [1], 5)], "b": work[0]["b"]}, steps=1)
-    assert "cannot be read again" in outcomes["lost"].error
+    assert "cannot be loaded" in outcomes["lost"].error
     assert not differences(outcomes, {request.id: work[1][request.id] for request in work[0]["b"]})
 
 

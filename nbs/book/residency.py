@@ -15,7 +15,8 @@ from engine.device import Device
 from engine.model.layers import Kit
 from engine.ops.reference import TorchOps
 from engine.pool.config import GIB, DeviceEntry, ModelEntry, PoolConfig, ServerConfig
-from engine.pool.residency import DeviceStage, SharedSlabs, needs_of
+from engine.pool.parking import SharedSlabs
+from engine.pool.residency import DeviceStage, needs_of
 from engine.pool.weights import find_source
 from engine.requests import Request
 

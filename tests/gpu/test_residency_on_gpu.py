@@ -1,11 +1,13 @@
 """Switches on a real card: copies on their own streams, slabs that are unmapped, graphs that outlive them."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -27,36 +29,38 @@ def paths():
     return {name: tiny_checkpoint("llama", seed) for seed, name in enumerate("abc")}
 
 
-def deployed(config, folder):
-    stage = DeviceStage(config, "cuda:0", folder)
-    for entry in config.models:
-        stage.deploy(entry, wait=True)
-    return closing(stage)
+@contextmanager
+def deployed(config):
+    with TemporaryDirectory(dir="/dev/shm") as folder, closing(DeviceStage(config, "cuda:0", folder)) as stage:
+        for entry in config.models:
+            stage.deploy(entry, wait=True)
+        yield stage
 
 
 def in_use(stage):
+    gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
     return -torch.cuda.mem_get_info()[0] - stage.device.slabs.used * stage.device.slabs.slab_bytes
 
 
 @pytest.mark.parametrize("models", [1, 2])
-def test_each_model_answers_as_it_does_alone(paths, tmp_path, models):
+def test_each_model_answers_as_it_does_alone(paths, models):
     config = room_for(small_pool(paths, OPTIONS, device="cuda:0"), models, cache=1)
     requests, expected, outcomes = {}, {}, {}
     for seed, entry in enumerate(config.models):
         requests[entry.name] = [replace(r, id=entry.name + r.id) for r in random_requests(seed, 10, 512, 128)]
         with closing(Core(replace(config.engine_args(entry), enforce_eager=True))) as core:
             expected |= alone(core, requests[entry.name])
-    with deployed(config, tmp_path) as stage:
+    with deployed(config) as stage:
         for _ in take_turns(stage, requests, outcomes):
             assert sum(stage.state(name) != "parked" for name in paths) <= models
         assert stage.porter.weights.peek(stage.guests["a"].source.key).data.is_pinned()
     assert not differences(outcomes, expected) and stage.device.slabs.used == 0
 
 
-def test_a_hundred_switches_keep_the_graphs_the_outputs_and_the_memory(paths, tmp_path):
-    with deployed(room_for(small_pool(paths, OPTIONS, device="cuda:0"), 1, cache=1), tmp_path) as stage:
+def test_a_hundred_switches_keep_the_graphs_the_outputs_and_the_memory(paths):
+    with deployed(room_for(small_pool(paths, OPTIONS, device="cuda:0"), 1, cache=1)) as stage:
 
         def round_of_switches():
             outcomes = serve(stage, {name: [Request(name, [5] * 9, 6, temperature=1.0)] for name in paths}, steps=2)
@@ -70,10 +74,10 @@ def test_a_hundred_switches_keep_the_graphs_the_outputs_and_the_memory(paths, tm
         assert in_use(stage) - before <= 2 << 20
 
 
-def test_the_graph_keys_decide_what_is_recorded_and_where_a_model_lies(paths, tmp_path):
+def test_the_graph_keys_decide_what_is_recorded_and_where_a_model_lies(paths):
     graphs = GraphConfig(batch_sizes=(3,), seq_len_buckets=(40,), base_address=0x500000000000)
-    with deployed(small_pool(paths, OPTIONS, device="cuda:0", cuda_graph=graphs), tmp_path) as stage:
-        starts = [stage.core(name).weights.range.address for name in paths]
+    with deployed(small_pool(paths, OPTIONS, device="cuda:0", cuda_graph=graphs)) as stage:
+        starts = [stage.core(name).weights.range.tensor().data_ptr() for name in paths]
         assert starts == [graphs.base_address + n * graphs.region_size_bytes for n in range(3)]
         recorded = stage.core("b").loop.runner.graphs.recorded
         assert {key.tokens for key in recorded if isinstance(key, tuple)} == {3, 64} and 3 in recorded
@@ -82,10 +86,10 @@ def test_the_graph_keys_decide_what_is_recorded_and_where_a_model_lies(paths, tm
         assert recorded == before
 
 
-def test_dummy_weights_are_those_of_a_single_engine(paths, tmp_path):
+def test_dummy_weights_are_those_of_a_single_engine(paths):
     config = small_pool({"a": paths["a"]}, OPTIONS, device="cuda:0", dummy_weights=True)
     request = Request("r", [1, 2, 3], 8, logprobs=0)
-    with deployed(config, tmp_path) as stage, closing(Core(config.engine_args(config.models[0]))) as core:
+    with deployed(config) as stage, closing(Core(config.engine_args(config.models[0]))) as core:
         assert not differences(serve(stage, {"a": [request]}), alone(core, [request]))
 
 
@@ -100,7 +104,7 @@ from engine.requests import Request
 path, mode, archive = sys.argv[1:]
 options = {"dtype": "float32", "max_model_len": 128, "max_num_seqs": 16, "max_num_batched_tokens": 1536}
 config = small_pool({"a": path}, options, device="cuda:0", cuda_graph=GraphConfig(mode, archive))
-stage = DeviceStage(config, "cuda:0", tempfile.mkdtemp(dir=archive + "/.."))
+stage = DeviceStage(config, "cuda:0", (folder := tempfile.TemporaryDirectory(dir="/dev/shm")).name)
 stage.deploy(config.models[0], wait=True)
 at_start = len(stage.porter.archive.kernels.used)
 requests = [Request(f"long{n}", [n] * 99, 9) for n in range(15)] + random_requests(0, 20, 512, 128)

@@ -164,10 +164,11 @@ def late_facts(core: Core) -> dict[str, Any]:
     """The rest: the limits, which kernels have compiled into them, and the address layout."""
     model, start = core.loop.runner.model, core.weights.range.tensor().data_ptr()
     names = {"budget": "max_num_batched_tokens", "rows": "max_num_seqs", "context": "max_model_len"}
+    offsets = {name: tensor.data_ptr() - start for name, tensor in stored_tensors(model).items()}
     return {
         "ops": type(model.ops).__name__,
         **{names.get(name, name): value for name, value in asdict(core.limits).items()},
-        **{f"offset of {name}": tensor.data_ptr() - start for name, tensor in stored_tensors(model).items()},
+        **{f"offset of {name}": offset for name, offset in offsets.items() if 0 <= offset < core.weights.size},
     }
 
 
@@ -267,7 +268,8 @@ class Archive:
         settings, runner, config = self.settings, core.loop.runner, core.model_config
         if settings.mode == "load":
             compare(read_manifest(self.path(name)), late_facts(core), self.path(name))
-        if self.device.is_gpu and runner.model.ops.capturable:
+        usual = runner.graphs.postponed or type(runner).warm_up is Runner.warm_up  # an encoder has no such steps
+        if self.device.is_gpu and runner.model.ops.capturable and usual:
             keys = first_graphs(runner, settings) if runner.shapes else []
             options = replace(core.args, model="any", tokenizer=None, seed=None)
             kind = repr((options, core.limits, (config.whole_hf or config.hf).to_json_string()))

@@ -11,6 +11,7 @@ import torch
 from engine.config import ConfigError
 from engine.device import Device
 from engine.kvcache.slabs import Arena, SlabPool, place
+from engine.pool.parking import Region, SharedSlabs
 
 SLAB = 1 << 16
 OUT_OF_MEMORY = 2
@@ -109,3 +110,17 @@ def test_any_other_failure_of_the_driver_is_raised(card):
     with pytest.raises(RuntimeError, match="999"):
         Arena(pool, SLAB).grow(SLAB)
     assert pool.used == 0
+
+
+def test_a_model_s_arenas_lie_end_to_end_in_one_reservation_at_its_address(card):
+    driver, pool = card[0], SharedSlabs(torch.device("cuda:0"), 100 << 20)
+    pool.region, pool.wait, slab = Region(1 << 40, 4 * pool.slab_bytes), lambda: None, pool.slab_bytes
+    pool.grant = lambda arena, slabs: slabs
+    arenas = [Arena(pool, 2 * slab), Arena(pool, slab)]
+    assert [arena.grow(slab) for arena in arenas] == [slab, slab]
+    assert [call.args[:3] for call in driver.cuMemAddressReserve.call_args_list] == [(4 * slab, 0, 1 << 40)]
+    assert [call.args[0] - (1 << 40) for call in driver.cuMemMap.call_args_list] == [0, 2 * slab]
+    arenas[1].shrink()
+    assert driver.cuMemUnmap.call_args.args[0] == (1 << 40) + 2 * slab
+    with pytest.raises(ConfigError, match="region_size_bytes"):
+        Arena(pool, 2 * slab)

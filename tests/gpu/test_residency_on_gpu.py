@@ -44,9 +44,9 @@ def in_use(stage):
     return -torch.cuda.mem_get_info()[0] - stage.device.slabs.used * stage.device.slabs.slab_bytes
 
 
-@pytest.mark.parametrize("models", [1, 2])
-def test_each_model_answers_as_it_does_alone(paths, models):
-    config = room_for(small_pool(paths, OPTIONS, device="cuda:0"), models, cache=1)
+@pytest.mark.parametrize(("models", "host"), [(1, 0), (2, 0), (2, 0.001)], ids=["one", "two", "one on the host"])
+def test_each_model_answers_as_it_does_alone(paths, models, host):
+    config = room_for(small_pool(paths, OPTIONS, device="cuda:0", model_cache_size_gb=host), models, cache=1)
     requests, expected, outcomes = {}, {}, {}
     for seed, entry in enumerate(config.models):
         requests[entry.name] = [replace(r, id=entry.name + r.id) for r in random_requests(seed, 10, 512, 128)]
@@ -55,7 +55,8 @@ def test_each_model_answers_as_it_does_alone(paths, models):
     with deployed(config) as stage:
         for _ in take_turns(stage, requests, outcomes):
             assert sum(stage.state(name) != "parked" for name in paths) <= models
-        assert stage.porter.weights.peek(stage.guests["a"].source.key).data.is_pinned()
+        cache = stage.porter.weights
+        assert (cache.reads > 3) == bool(host) and cache.get(stage.guests["a"].source).data.is_pinned()
     assert not differences(outcomes, expected) and stage.device.slabs.used == 0
 
 

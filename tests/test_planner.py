@@ -11,8 +11,9 @@ from engine.config import ConfigError
 from engine.pool.config import GIB, DeviceEntry, ModelEntry, PoolConfig, ServerConfig
 from engine.pool.planner import Call, plan, seats_for, simulate, sparse_trace
 from engine.pool.profiles import FORMAT, ProfileFile, find_profile, profile_folder, read_profile, save_profile
+from engine.pool.simulated import SimulatedStage
 from engine.pool.turns import Profile
-from engine.pool.worker import SimulatedStage, Worker
+from engine.pool.worker import Worker
 
 CARD = "NVIDIA H100 80GB HBM3"
 SLOW = Profile(((1, 0.04), (1001, 0.14)), 0.0, 0.0, 0.3, weight_bytes=16 * 10**9, token_bytes=10**5)

@@ -12,8 +12,9 @@ from engine.async_llm import Command
 from engine.config import ConfigError
 from engine.pool.config import ModelEntry, PoolConfig, ServerConfig
 from engine.pool.messages import Move, Order
+from engine.pool.simulated import SimulatedStage
 from engine.pool.turns import Profile, on_time
-from engine.pool.worker import SimulatedStage, Worker, run_worker
+from engine.pool.worker import Worker, run_worker
 from engine.requests import Request
 
 TOY = Profile(((1, 0.02), (1001, 0.12)), 0.0, 0.0, 0.3, weight_bytes=10**6, token_bytes=1)

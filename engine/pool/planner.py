@@ -20,8 +20,9 @@ from .config import ModelEntry, PoolConfig
 from .messages import News, Order, Role
 from .profiles import hardware_of, planning_profiles
 from .router import Router, Seat
+from .simulated import SimulatedStage
 from .turns import Profile, on_time
-from .worker import SimulatedStage, Worker
+from .worker import Worker
 from ..requests import Request
 
 # %% ../../nbs/83_planner.ipynb #7974cab9

@@ -9,8 +9,8 @@ import pytest
 from book.fleet import TOY, Rig
 from engine.async_llm import Command
 from engine.pool.config import ModelEntry
+from engine.pool.fleet import SPARE_SECONDS, describe, outage
 from engine.pool.messages import News
-from engine.pool.router import SPARE_SECONDS, describe, outage
 from engine.requests import Request
 
 PD = {"num_prefill_engines": 1, "num_decode_engines": 1}

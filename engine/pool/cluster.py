@@ -25,9 +25,9 @@ import numpy as np
 from ..async_llm import drain
 from ..config import ConfigError, log
 from .config import ModelEntry, PoolConfig
+from .fleet import Seat
 from .messages import News, Order
 from .pool import EngineLink, Pool, check_paths, connector_name, lay_out, lease_folder, start_worker
-from .router import Seat
 from .worker import Worker, run_worker
 from ..server.process import show_log
 

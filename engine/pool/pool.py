@@ -25,8 +25,9 @@ from ..async_llm import AsyncLLM, Command, Report
 from ..config import ConfigError, choose_limits, load_model_config, log, read_json
 from ..frontend import EngineError
 from .config import ModelEntry, PoolConfig
+from .fleet import Seat, describe, outage
 from .messages import News, Order, Role
-from .router import Router, Seat, describe, outage
+from .router import Router
 from .worker import Worker, run_worker
 from ..registry import CONNECTORS
 from ..server.process import Child

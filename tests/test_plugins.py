@@ -1,4 +1,4 @@
-"""A package from outside adds an architecture, a tool parser, a platform and a back end, and a real server uses them."""
+"""An outside package adds an architecture, a tool parser, a platform and a back end, and a server uses them."""
 
 import subprocess
 import sys

@@ -7,7 +7,10 @@ __all__ = ['first_page', 'Layout', 'lay_out', 'next_digest', 'Holding', 'find_pr
 from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import blake2b
+from itertools import takewhile
+from operator import gt
 
 from torch import Tensor
 
@@ -157,7 +160,7 @@ class WindowLedger(PrefixLedger):
     def slide(self, holding: Holding, position: int) -> None:
         """Let go of the pages that no token from this position on will read."""
         for table, window in zip(holding.tables, self.windows, strict=True):
-            behind = range(next(iter(table), position), first_page(window, position))
+            behind = list(takewhile(partial(gt, first_page(window, position)), table))
             self.let_go([table.pop(index) for index in behind])
 
     def let_go(self, nodes: list[Node]) -> None:

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['UNSUPPORTED', 'HARMLESS', 'PLAIN_STARTS', 'MERGE', 'TENSOR', 'OTHER_BASE', 'FILES', 'MAX_RANK', 'named', 'look_up',
-           'Settings', 'read_settings', 'fit', 'read_adapter', 'Inspector', 'attach', 'serve_adapters']
+           'Settings', 'read_settings', 'fit', 'read_adapter', 'Inspector', 'attach']
 
 # %% ../nbs/65_adapters.ipynb #2b21996a
 import hashlib
@@ -13,7 +13,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache, lru_cache
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import safetensors.torch
@@ -238,8 +237,3 @@ def attach(core: Core) -> None:
     loop.runner.before.append(slots.prepare)
     core.cleanup.callback(slots.arena.shrink)
     core.cleanup.callback(fetch.cache_clear)
-
-
-def serve_adapters(app: Any, modules: Any) -> None:
-    """The server's half, which the next chapter writes."""
-    resolve_name("engine.server.adapters:serve_adapters")(app, modules)

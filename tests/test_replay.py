@@ -15,7 +15,9 @@ from engine.pool.planner import Call, sparse_trace
 from engine.pool.replay import read_trace, replay
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
-LINES = '{"timestamp": 2, "model": "é", "input_tokens": 3, "output_tokens": 4}\n{"timestamp": 1, "model": 7, "prompt": [1]}\n'
+LINES = """{"timestamp": 2, "model": "é", "input_tokens": 3, "output_tokens": 4}
+{"timestamp": 1, "model": 7, "prompt": [1]}
+"""
 
 
 def against_mock(client):

@@ -40,7 +40,8 @@ def draw_lanes(runs: Mapping[str, Sequence[Any]], start: float, end: float) -> N
                 left, right = max(left, start), min(right, end)
                 if left < right:
                     fill = PALETTE[(ord(model[0]) - ord("A")) % len(PALETTE)]
-                    ax.barh(y, right - left, 0.8, left, color=fill, alpha=0.5 + y / 2, ec="white", lw=0.5)
+                    edge = 0.5 if right - left > (end - start) / 100 else 0  # an edge would hide a thin bar
+                    ax.barh(y, right - left, 0.8, left, color=fill, alpha=0.5 + y / 2, ec="white", lw=edge)
                 if right - left > (end - start) / 60:
                     ax.text((left + right) / 2, y, model, ha="center", va="center", color="white" if y else INK)
         ax.set(title=title, xlim=(start, end), ylim=(-0.5, 1.5), yticks=[0, 1], yticklabels=["loads", "computes"])

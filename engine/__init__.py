@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LLM', 'LLMEngine', 'AsyncLLM', 'AsyncLLMEngine', 'EngineArgs', 'AsyncEngineArgs', 'SamplingParams',
            'StructuredOutputsParams', 'RequestOutputKind', 'RequestOutput', 'CompletionOutput', 'Logprob',
-           'LoRARequest', 'ConfigError', 'RequestError']
+           'LoRARequest', 'PoolingParams', 'ConfigError', 'RequestError']
 
 # %% ../nbs/99_package.ipynb #40e67b60
 from importlib import import_module
@@ -24,6 +24,7 @@ _HOMES = {
         "LoRARequest",
     ],
     "llm": ["LLM", "LLMEngine"],
+    "embeddings": ["PoolingParams"],
     "async_llm": ["AsyncLLM", "AsyncLLMEngine"],
 }
 
@@ -39,6 +40,7 @@ def _find(name: str) -> Any:
 if TYPE_CHECKING:
     from engine.async_llm import AsyncLLM, AsyncLLMEngine  # noqa: F401
     from engine.config import AsyncEngineArgs, ConfigError, EngineArgs  # noqa: F401
+    from engine.embeddings import PoolingParams  # noqa: F401
     from engine.llm import LLM, LLMEngine  # noqa: F401
     from engine.params import CompletionOutput, Logprob, RequestOutput, RequestOutputKind, SamplingParams  # noqa: F401
     from engine.params import LoRARequest as LoRARequest
@@ -65,6 +67,7 @@ _all_ = [
     "CompletionOutput",
     "Logprob",
     "LoRARequest",
+    "PoolingParams",
     "ConfigError",
     "RequestError",
 ]

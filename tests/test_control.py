@@ -47,6 +47,7 @@ def server(paths, tmp_path_factory):
         },
         {"name": "later", "path": paths["b"], "enable_auto_tool_choice": False},
         {"name": "tuned", "path": paths["b"], "enable_lora": True, "lora_modules": [f"sql={paths['adapter']}"]},
+        {"name": "mistuned", "path": paths["b"], "enable_lora": True, "lora_modules": [f"x={paths['empty']}"]},
         {"name": "bert", "path": paths["bert"]},
         {"name": "empty", "path": paths["empty"]},
         {"name": "huge", "path": paths["b"], "load_format": "dummy", "hf_overrides": {"intermediate_size": 2**20}},
@@ -222,6 +223,7 @@ def test_the_commands_deploy_and_undeploy(server):
     [
         ("huge", {}, 507, "no room"),
         ("empty", {}, 400, "safetensors"),
+        ("mistuned", {}, 400, "adapter_config.json"),
         ("a", {"max_model_len": 64}, 409, "another max_model_len"),
         ("later", {"node_ids": ["node_0"]}, 400, "node_ids"),
         ("later", {"replica_count": 2}, 400, "replica_count"),

@@ -99,12 +99,29 @@ def test_every_key_is_read_however_the_file_was_saved(read, saved):
 
 def test_the_defaults(read):
     config = read("server:\nmodels:\n- name: org/a\n- name: b\n")
-    graphs = dict(mode="off", archive_dir="", batch_sizes=(1, 2, 4, 8), seq_len_buckets=(128, 256, 512, 1024, 2048))
-    graphs |= dict(strict=True, base_address=0x400000000000, region_size_bytes=274877906944)
-    expected = dict(cpu_num_slabs=128, cpu_slab_size_bytes=1073741824, memory_utilization=0.775, worker_num_cpus=16)
-    expected |= dict(nnodes=1, model_cache_size_gb=0, dummy_weights=False, decode_work_stealing=False)
-    expected |= dict(decode_work_stealing_min_batch_gap=2, model_placement_policy="least-loaded", startup_models=None)
-    expected |= dict(request_routing_policy="least-outstanding", cuda_graph=graphs | {"scratch_size_bytes": 4294967296})
+    graphs = {
+        "mode": "off",
+        "archive_dir": "",
+        "batch_sizes": (1, 2, 4, 8),
+        "seq_len_buckets": (128, 256, 512, 1024, 2048),
+    }
+    graphs |= {"strict": True, "base_address": 0x400000000000, "region_size_bytes": 274877906944}
+    expected = {
+        "cpu_num_slabs": 128,
+        "cpu_slab_size_bytes": 1073741824,
+        "memory_utilization": 0.775,
+        "worker_num_cpus": 16,
+    }
+    expected |= {"nnodes": 1, "model_cache_size_gb": 0, "dummy_weights": False, "decode_work_stealing": False}
+    expected |= {
+        "decode_work_stealing_min_batch_gap": 2,
+        "model_placement_policy": "least-loaded",
+        "startup_models": None,
+    }
+    expected |= {
+        "request_routing_policy": "least-outstanding",
+        "cuda_graph": graphs | {"scratch_size_bytes": 4294967296},
+    }
     assert {key: asdict(config.server)[key] for key in expected} == expected
     first, second = config.startup
     assert (first.id, second.id, first.checkpoint, first.profile_name) == (0, 1, "org/a", "a")
@@ -151,7 +168,9 @@ def test_each_option_of_a_single_server_is_a_models_own_or_refused(read, made):
         value = getattr(made, option.name)
         value = 16 if value is None and option.type == int | None else value
         needs = {"enable_lora": True} if option.name == "max_cpu_loras" else {}
-        text = yaml.safe_dump({"models": [{"name": "a", option.name: "x" if option.name in SHARED else value, **needs}]})
+        text = yaml.safe_dump(
+            {"models": [{"name": "a", option.name: "x" if option.name in SHARED else value, **needs}]}
+        )
         if option.name in SHARED:
             with pytest.raises(ConfigError, match=f"{option.name} cannot be set for one model"):
                 read(text)
@@ -165,8 +184,8 @@ def test_a_models_options_reach_its_engine(read):
         "server: {memory_utilization: 0.25, dummy_weights: on, device: cpu}\n"
         "models: [{name: a, path: p, max_model_len: 1k, enforce-eager: yes, hf_overrides: {rms_norm_eps: 1e-5}}]"
     )
-    shared = dict(device="cpu", gpu_memory_utilization=0.25, load_format="dummy")
-    own = dict(max_model_len=1000, enforce_eager=True, hf_overrides={"rms_norm_eps": 1e-5})
+    shared = {"device": "cpu", "gpu_memory_utilization": 0.25, "load_format": "dummy"}
+    own = {"max_model_len": 1000, "enforce_eager": True, "hf_overrides": {"rms_norm_eps": 1e-5}}
     assert config.engine_args(config.models[0]) == EngineArgs("p", **shared, **own)
 
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['OLD_MODES', 'NO_TEXT', 'OFFSET_POSITIONS', 'Recipe', 'read_pipeline', 'pooling_recipe', 'score_recipe', 'read_recipe',
            'PoolingParams', 'EmbeddingOutput', 'ScoringOutput', 'PoolingRequestOutput', 'finish', 'Pooled',
-           'longest_prompt', 'with_truncation', 'Pooler', 'routes']
+           'longest_prompt', 'with_truncation', 'Pooler']
 
 # %% ../nbs/68b_recipes.ipynb #45c88a1c
 import copy
@@ -235,32 +235,33 @@ class Pooler:
         pooled.finish = partial(finish, recipe=recipe, dimensions=dimensions)
         return pooled
 
-    def embeddings(self, prompts: Any, params: Any, truncate: int | None, priority: int = 0) -> list[Generation]:
+    def embeddings(
+        self, prompts: Any, pooling_params: Any = None, truncate_prompt_tokens: int | None = None, priority: int = 0
+    ) -> list[Generation]:
         """A generation for each prompt, or a RequestError that says which one is bad."""
 
         def prepare(prompt: Prompt, own: Any) -> Generation:
-            return self.prepare(uuid.uuid4().hex, prompt, with_truncation(own, truncate), priority)
+            return self.prepare(uuid.uuid4().hex, prompt, with_truncation(own, truncate_prompt_tokens), priority)
 
         self.check_kind(scoring=False)
         checked = prompt_list(prompts)
-        return for_each(prepare, checked, one_each(params, len(checked), "pooling_params"))
+        return for_each(prepare, checked, one_each(pooling_params, len(checked), "pooling_params"))
 
     def scores(
-        self, queries: Any, texts: Any, params: Any, truncate: int | None, priority: int = 0
+        self,
+        queries: Any,
+        texts: Any,
+        pooling_params: Any = None,
+        truncate_prompt_tokens: int | None = None,
+        priority: int = 0,
     ) -> list[Generation]:
         """A generation for each text, paired with the one query or with its own."""
 
         def prepare(query: Any, text: Any) -> Generation:
             prompt, second = Prompt(check_text(query, "query")), check_text(text, "documents")
-            return self.prepare(uuid.uuid4().hex, prompt, with_truncation(params, truncate), priority, second)
+            return self.prepare(uuid.uuid4().hex, prompt, params, priority, second)
 
         self.check_kind(scoring=True)
+        params = with_truncation(pooling_params, truncate_prompt_tokens)
         queries, texts = ([one] if isinstance(one, str) else check_list(one, "prompts") for one in (queries, texts))
         return for_each(prepare, one_each(queries[0] if len(queries) == 1 else queries, len(texts), "queries"), texts)
-
-# %% ../nbs/68b_recipes.ipynb #1d1bdb8f
-def routes() -> Any:
-    """The router of the next chapter."""
-    from pkgutil import resolve_name
-
-    return resolve_name("engine.server.embeddings:router")

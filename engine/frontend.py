@@ -297,7 +297,8 @@ class Intake:
         self.adapters = functools.cache(lambda: resolve_name("engine.adapters:Inspector")(args, model))
         self.reader = functools.cache(lambda: GRAMMARS.get("reader")(tokenizer, model.vocab_size))
         helper: Any = READERS.get(model.architecture)(self) if model.architecture in READERS.known() else None
-        self.viewer, self.pooler = (None, helper) if model.architecture == EMBEDDER else (helper, None)
+        self.viewer: Any = None if model.architecture == EMBEDDER else helper
+        self.pooler: Any = helper if model.architecture == EMBEDDER else None
         if args.mm_processor_kwargs and not self.viewer:
             raise ConfigError("This model takes no images, so mm_processor_kwargs would do nothing. Leave it out.")
 

@@ -68,7 +68,7 @@ def read_part(part: Any) -> Content:
 
 def join_content(contents: Iterable[Content], between: str = "\n") -> Content:
     """Several contents as one. Texts that meet become one text."""
-    pieces = [p.get("text", p) for c in contents for p in ([{"text": c}] if isinstance(c, str) else c)]
+    pieces: list[Any] = [p.get("text", p) for c in contents for p in ([{"text": c}] if isinstance(c, str) else c)]
     parts: list[dict[str, Any]] = []
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
         alike = list(run)

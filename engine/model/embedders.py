@@ -95,12 +95,12 @@ class Encoder(nn.Module):
         super().__init__()
         self.config, self.ops, self.classifies, hf = kit.config, kit.ops, classifies, kit.config.hf
         self.blocks, self.runner_kind = nn.ModuleList(), EncoderRunner  # there are no blocks for a back end to fuse
-        kind = (MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if classifies else MODEL_MAPPING)[type(hf)]
+        kind: Any = (MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING if classifies else MODEL_MAPPING)[type(hf)]
         self.body = Foreign("", lambda: kind(hf))
         renames = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}  # the first BERTs'
         if not classifies:
             renames[rf"^{kind.base_model_prefix}\."] = ""
-            self.body.module.pooler = None  # a layer for the classifier's use, which some checkpoints lack
+            self.body.module.add_module("pooler", None)  # a layer for the classifier's use, which some checkpoints lack
         self.naming = Naming(renames, skip=r"(^|\.)(pooler|cls|lm_head|vocab_\w+)\.|^(head|decoder)\.|_ids$")
 
     def attach(self, core: Core) -> None:
@@ -158,7 +158,7 @@ def embedder(kit: Kit) -> nn.Module:
     if family in ARCHITECTURES.known() and causal and not classifies and config.hidden_size <= config.vocab_size:
         kit = replace(kit, config=replace(config, tied_embeddings=True))  # so that no head is asked for
         if type(decoder := ARCHITECTURES.get(family)(kit)) is Decoder and decoder.naming == Decoder.naming:
-            return Headless(kit, list(decoder.blocks))  # type: ignore[arg-type]
+            return Headless(kit, list(decoder.blocks))
     raise ConfigError(
         f"This {hf.model_type} model cannot be run for {'scores' if classifies else 'embeddings'}. Use an encoder "
         "such as BERT, or for embeddings a causal decoder that is built like Llama, such as Mistral or Qwen3."

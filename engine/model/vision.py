@@ -115,7 +115,7 @@ class Idefics3(Seer):
 
         if (kind := kit.config.hf.model_type) != "llama":
             raise ConfigError(f"An Idefics3 whose text_config is of the type {kind!r} is not supported. Use a llama.")
-        super().__init__(kit, list(llama(kit).blocks))  # type: ignore[arg-type]
+        super().__init__(kit, list(llama(kit).blocks))
         whole = kit.config.whole_hf
         self.tower = Foreign("model.vision_model", lambda: Idefics3VisionTransformer(whole.vision_config))
         self.connector = Foreign("model.connector", lambda: Idefics3Connector(whole))
@@ -171,7 +171,7 @@ class QwenVL(Seer):
     def __init__(self, kit: Kit) -> None:
         from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel as Tower
 
-        super().__init__(kit, list(qwen2(kit).blocks))  # type: ignore[arg-type]
+        super().__init__(kit, list(qwen2(kit).blocks))
         self.tower = Foreign("visual", lambda: Tower(kit.config.whole_hf.vision_config))
 
     def constants(self, context: int) -> dict[str, Tensor]:

@@ -49,6 +49,7 @@ def server(paths, tmp_path_factory):
         {"name": "tuned", "path": paths["b"], "enable_lora": True, "lora_modules": [f"sql={paths['adapter']}"]},
         {"name": "mistuned", "path": paths["b"], "enable_lora": True, "lora_modules": [f"x={paths['empty']}"]},
         {"name": "bert", "path": paths["bert"]},
+        {"name": "judge", "path": tiny_embedder("bert", "AutoModelForSequenceClassification")},
         {"name": "empty", "path": paths["empty"]},
         {"name": "huge", "path": paths["b"], "load_format": "dummy", "hf_overrides": {"intermediate_size": 2**20}},
     ]
@@ -131,15 +132,15 @@ def test_an_adapter_comes_and_goes_with_its_model(server, paths):
 
 
 def test_an_embedding_model_shares_the_pool(server, paths):
-    assert control(server, "deploy", "bert").status_code == 200
+    assert [control(server, "deploy", name).status_code for name in ("bert", "judge")] == [200, 200]
     reply = server.http.post("/v1/embeddings", json={"model": "bert", "input": PROMPT})
-    ranked = server.http.post("/v1/rerank", json={"model": "bert", "query": "cat", "documents": ["a b c", "cat"]})
+    ranked = server.http.post("/v1/rerank", json={"model": "judge", "query": "cat", "documents": ["a b c", "cat"]})
     page = server.http.get("/snapshot", params={"model": "bert"})
-    control(server, "undeploy", "bert")
+    control(server, "undeploy", "bert"), control(server, "undeploy", "judge")
     with LLM(paths["bert"], device="cpu") as alone:
         [expected] = alone.embed({"prompt_token_ids": PROMPT})
     assert reply.json()["data"][0]["embedding"] == pytest.approx(expected.outputs.embedding, abs=1e-5)
-    assert ranked.json()["results"][0]["index"] == 1 and page.status_code == 200
+    assert sorted(result["index"] for result in ranked.json()["results"]) == [0, 1] and page.status_code == 200
 
 
 def test_a_session_stays_with_its_model(server, paths):

@@ -159,7 +159,7 @@ class Control:
         self.app, self.backend, self.pool, self.options, self.defaults = app, backend, backend.pool, options, defaults
         self.places = guard.Places(options.max_num_queued_reqs)
         self.fittings: dict[str, Fittings] = {}
-        self.adapted: set[str] = set()  # the models whose --lora-modules have been read
+        self.adapted: set[tuple[str, str]] = set()  # each model's `lora_modules` that have been read
         app.state.control, app.state.meters, app.state.dialects = self, [], {}
         self.pool.on_llm(self.fit)
 
@@ -175,9 +175,10 @@ class Control:
 
     def adapt(self, entry: ModelEntry) -> None:
         """Serve the adapters that a deployed model's entry lists."""
-        if entry.name not in self.adapted and (modules := server_args(entry, self.options).lora_modules):
-            self.app.state.backend.add_all(entry.name, modules)
-        self.adapted.add(entry.name)
+        for module in server_args(entry, self.options).lora_modules:
+            if (entry.name, module) not in self.adapted:
+                self.app.state.backend.add_all(entry.name, [module])
+                self.adapted.add((entry.name, module))
 
     def known(self, name: str) -> ModelEntry:
         """The entry that answers to a name, or a 404."""
@@ -212,7 +213,11 @@ class Control:
             if not named and entry.name not in self.fittings:
                 self.backend.entries = {name: each for name, each in self.backend.entries.items() if each is not entry}
             raise
-        await asyncio.to_thread(self.adapt, entry)
+        try:
+            await asyncio.to_thread(self.adapt, entry)
+        except ConfigError:  # a model is deployed with all its adapters, or not at all
+            await self.pool.undeploy(entry.name)
+            raise
 
 # %% ../../nbs/84_control.ipynb #19f81ea6
 router = APIRouter()

@@ -17,8 +17,12 @@ LOOPBACK_ONLY = {
 # Even with statistics off, a head node asks the clouds' metadata addresses where it is, unless it finds this file.
 CLUSTER_FILE = "cluster_name: local\nprovider:\n  type: local\n"
 NODE = {"node_ip_address": "127.0.0.1", "num_cpus": 2, "object_store_memory": 80 * 2**20}
-# Notice a dead node within seconds, and start no processes before they are needed.
-QUICK = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "enable_worker_prestart": False}
+QUICK = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,  # notice a dead node within seconds
+    "enable_worker_prestart": False,
+    "worker_niceness": 0,  # or actors get next to no time on a busy machine
+}
 
 
 def add_node(cluster: Any, **options: Any) -> Any:
@@ -44,9 +48,8 @@ def local_cluster(nodes: int) -> Iterator[Any]:
                     add_node(cluster, include_dashboard=False, no_monitor=True, _system_config=QUICK)
                 for _ in range(nodes - 1):
                     add_node(cluster)
-                ray.init(
-                    address=cluster.address, _node_ip_address="127.0.0.1", logging_level="ERROR", log_to_driver=False
-                )
+                with patch("ray._private.worker.listen_error_messages"):  # it prints a dead node's log, at any moment
+                    ray.init(cluster.address, _node_ip_address="127.0.0.1", logging_level="ERROR", log_to_driver=False)
                 yield cluster
             finally:
                 ray.shutdown()

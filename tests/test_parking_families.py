@@ -18,6 +18,7 @@ from engine.kvcache.offload import evacuate
 from engine.pool.residency import DeviceStage
 from engine.requests import Request
 
+pytestmark = pytest.mark.slow
 TEXT = [Request(str(n), [n + 1, 9] * 20, 12, temperature=1.0, seed=n) for n in range(3)]
 VECTORS = [Request(str(n), [n + 1, 9] * 20, 1, pooling="last") for n in range(3)]
 

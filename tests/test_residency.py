@@ -20,6 +20,7 @@ from engine.pool.messages import NoRoomError
 from engine.pool.residency import DeviceStage
 from engine.requests import Request
 
+pytestmark = pytest.mark.slow
 OPTIONS = {"max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 64}
 
 

@@ -112,15 +112,23 @@ def test_any_other_failure_of_the_driver_is_raised(card):
     assert pool.used == 0
 
 
-def test_a_model_s_arenas_lie_end_to_end_in_one_reservation_at_its_address(card):
+@pytest.mark.parametrize("granted", [1, 16, 17, 35])
+def test_a_model_s_arenas_lie_in_one_reservation_and_are_unmapped_as_they_were_mapped(card, granted):
     driver, pool = card[0], SharedSlabs(torch.device("cuda:0"), 100 << 20)
-    pool.region, pool.wait, slab = Region(1 << 40, 4 * pool.slab_bytes), lambda: None, pool.slab_bytes
-    pool.grant = lambda arena, slabs: slabs
-    arenas = [Arena(pool, 2 * slab), Arena(pool, slab)]
-    assert [arena.grow(slab) for arena in arenas] == [slab, slab]
-    assert [call.args[:3] for call in driver.cuMemAddressReserve.call_args_list] == [(4 * slab, 0, 1 << 40)]
-    assert [call.args[0] - (1 << 40) for call in driver.cuMemMap.call_args_list] == [0, 2 * slab]
-    arenas[1].shrink()
-    assert driver.cuMemUnmap.call_args.args[0] == (1 << 40) + 2 * slab
+    driver.cuMemCreate.side_effect, slab, base = lambda *_: (0, 101), pool.slab_bytes, 1 << 40
+    pool.region, pool.wait, pool.grant = Region(base, 40 * slab), lambda: None, lambda arena, slabs: slabs
+
+    def blocks(call):
+        return [((each.args[0] - base) // slab, each.args[1] // slab) for each in call.call_args_list]
+
+    weights, cache = Arena(pool, 35 * slab), Arena(pool, 4 * slab)
+    assert [call.args[:3] for call in driver.cuMemAddressReserve.call_args_list] == [(40 * slab, 0, base)]
+    assert (weights.grow(granted * slab), cache.grow(2 * slab)) == (granted * slab, 2 * slab)
+    mapped = [block for block in [(0, 16), (16, 16), (32, 3)] if block[0] < granted] + [(35, 1), (36, 1)]
+    assert blocks(driver.cuMemMap) == blocks(driver.cuMemSetAccess) == mapped
+    assert [call.args[0] // slab for call in driver.cuMemCreate.call_args_list] == [size for _, size in mapped]
+    for arena, keep in ((weights, 0), (cache, slab), (cache, 0)):
+        arena.shrink(keep)
+    assert sorted(blocks(driver.cuMemUnmap)) == mapped and pool.used == 0
     with pytest.raises(ConfigError, match="region_size_bytes"):
         Arena(pool, 2 * slab)

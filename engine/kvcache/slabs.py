@@ -65,21 +65,22 @@ class CudaRange:
         torch.cuda.mem_get_info(device)  # starts the driver
         self.address = int(checked(driver.cuMemAddressReserve(self.size, 0, wish, 0)))  # at `wish`, if that is free
 
-    def map(self, index: int) -> bool:
-        """Put a slab of memory at this place, unless the card has none left."""
-        driver, address = self.driver, self.address + index * self.slab_bytes
-        created = driver.cuMemCreate(self.slab_bytes, self.kind, 0)
+    def map(self, index: int, count: int = 1) -> bool:
+        """Put a slab of memory at this place, or `count` as one block, unless the card has none left."""
+        driver, address, size = self.driver, self.address + index * self.slab_bytes, count * self.slab_bytes
+        created = driver.cuMemCreate(size, self.kind, 0)
         if created[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             return False
-        checked(driver.cuMemMap(address, self.slab_bytes, 0, checked(created), 0))
+        checked(driver.cuMemMap(address, size, 0, checked(created), 0))
         checked(driver.cuMemRelease(created[1]))  # the mapping now owns the memory, so unmapping frees it
-        checked(driver.cuMemSetAccess(address, self.slab_bytes, [self.access], 1))
+        checked(driver.cuMemSetAccess(address, size, [self.access], 1))
         return True
 
-    def unmap(self, first: int, end: int) -> None:
-        """Free these slabs, at once: the driver does not wait for the kernels that use them."""
-        for index in range(first, end):
-            checked(self.driver.cuMemUnmap(self.address + index * self.slab_bytes, self.slab_bytes))
+    def unmap(self, first: int, end: int, count: int = 1) -> None:
+        """Free these slabs, in the blocks that they came in. The driver does not wait for the kernels that use them."""
+        for index in range(first, end, count):
+            size = min(count, end - index) * self.slab_bytes
+            checked(self.driver.cuMemUnmap(self.address + index * self.slab_bytes, size))
 
     def tensor(self) -> Tensor:
         """The whole range, as bytes. torch finds the device from the address, so the first slab must be mapped."""

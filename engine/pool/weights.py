@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from ..config import ConfigError, EngineArgs, log
-from ..device import Device
+from ..device import Device, memory_limit
 from ..kvcache.slabs import Arena, HostRange, Range, SlabPool
 from ..model.layers import Decoder, Kit
 from ..model.loader import build_model, checkpoint_files, give_memory, invent_weights, load_model, targets_of
@@ -92,7 +92,9 @@ class Mark:
 
     def since(self, earlier: "Mark") -> float:
         """The seconds between two marks that have passed."""
-        return earlier.event.elapsed_time(self.event) / 1000 if earlier.event else self.time - earlier.time
+        if earlier.event and self.event:
+            return earlier.event.elapsed_time(self.event) / 1000
+        return self.time - earlier.time
 
 
 class Lane:
@@ -258,7 +260,7 @@ class Lease:
                 if is_at(self.file, folder):
                     break
                 self.release()
-        command, null = [sys.executable, "-I", "-S", "-c", SWEEPER, folder], subprocess.DEVNULL
+        command, null = [sys.executable, "-I", "-S", "-c", SWEEPER, str(folder)], subprocess.DEVNULL
         subprocess.run(command, stdin=null, stdout=null, stderr=null, start_new_session=True, check=True)
 
     def close(self) -> None:
@@ -276,7 +278,7 @@ PATIENCE = 10  # seconds to wait for the other engines to let go of what was evi
 
 def machine_memory() -> int:
     """The bytes of memory that this machine has."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return memory_limit(torch.device("cpu"), 1.0)
 
 
 def cache_limit(limit: int) -> int:

@@ -17,7 +17,6 @@ from ..async_llm import Command, Report, answer, obey
 from ..config import ConfigError, log
 from .config import ModelEntry, PoolConfig
 from .messages import Event, Failure, Load, Move, News, NoRoomError, Order, Stage
-from .simulated import SimulatedStage as SimulatedStage
 from .turns import TURN_POLICIES, Batch, Profile, Promise, Turn, TurnPolicy
 from ..requests import Request, Update
 

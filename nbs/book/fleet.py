@@ -14,8 +14,9 @@ from engine.async_llm import Command
 from engine.pool.config import ModelEntry, PoolConfig, ServerConfig
 from engine.pool.messages import News, Order
 from engine.pool.router import Router, Seat
+from engine.pool.simulated import SimulatedStage
 from engine.pool.turns import Profile
-from engine.pool.worker import SimulatedStage, Worker
+from engine.pool.worker import Worker
 from engine.requests import Request, Stats, Update
 
 # A step takes 10 ms and a little for each token. Weights take 0.3 s to load, and a device has room for one model's.

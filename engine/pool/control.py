@@ -113,7 +113,7 @@ class Punctuality:
 # %% ../../nbs/84_control.ipynb #b98f70f4
 def server_args(entry: ModelEntry, options: ServerArgs) -> ServerArgs:
     """The server's options as one model sees them: its entry's own, and the flags for the rest."""
-    parser = {"tool_call_parser": entry.tool_parser} if entry.tool_parser else {}
+    parser: dict[str, Any] = {"tool_call_parser": entry.tool_parser} if entry.tool_parser else {}
     return replace(options, **entry.serving | parser)
 
 

@@ -228,7 +228,7 @@ class Core:
         log.info(
             "%s runs on %s in %s with %s, %d CUDA graphs, and a KV cache of up to %d tokens.",
             args.model, self.device.torch, loop.cache.tensor.dtype, type(runner.model.ops).__name__,
-            len(runner.graphs.recorded), loop.cache.pages // self.limits.tables * PAGE,
+            len(runner.graphs.recorded | runner.graphs.postponed), loop.cache.pages // self.limits.tables * PAGE,
         )  # fmt: skip
 
     @property

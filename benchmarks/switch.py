@@ -76,7 +76,7 @@ def switches(worker: Worker, stage: DeviceStage, names: list[str], number: int) 
     times, loads, outputs = [], [], defaultdict(set)
     for model in islice(cycle(names), number):
         stage.park(model)  # it is parked already, unless all the models fit
-        worker.loader.look()
+        worker.turns.loader.look()
         tokens, seconds = ask(worker, [model], 4)
         times.append(seconds[model][0])
         loads.append(stage.load_seconds(model))

@@ -219,7 +219,6 @@ def test_the_command_line_wins_over_the_file(serve, tmp_path):
 @pytest.mark.parametrize(
     ("saved", "advice"),
     [
-
         (b"port: 1\nprot: 2\n", "line 2: there is no flag 'prot'"),
         (b"max-num-seqs: 1\nmax_num_seqs: 2\n", "line 2: max_num_seqs was given another value"),
         (b"--port 8000\n", "a flag on each line"),

@@ -152,6 +152,10 @@ class PagedLedger:
         """Pages held, and pages in all."""
         return self.pool.used, self.pool.capacity
 
+    def highest(self) -> int:
+        """The highest page that a running sequence holds, or 0."""
+        return max((max(table, default=0) for table in self.tables.values()), default=0)
+
     def cached(self, sequence: Sequence) -> int:
         """Nothing is ever found here."""
         return 0

@@ -14,7 +14,8 @@ from uuid import uuid4
 
 from ..config import PAGE, ConfigError, log
 from ..core import Core
-from ..kvcache.offload import SwapLedger, TieredLedger, name_after, tier_of
+from ..kvcache.offload import SwapLedger, TieredLedger, tier_of
+from ..kvcache.windows import name_after
 from .messages import Parcel
 from ..requests import Request
 from ..scheduler.scheduler import Sequence

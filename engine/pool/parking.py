@@ -153,7 +153,7 @@ class Guest:
     @property
     def idle_slabs(self) -> int:
         """The cache's slabs above every page of a running request."""
-        top = max((max(table, default=0) for table in self.core.loop.ledger.tables.values()), default=0)
+        top = self.core.loop.ledger.highest()
         live = self.slabs.slabs_for((top + 1) * self.cache.page_bytes) if top or not self.away else 0
         return max(0, self.cache.arena.mapped - live)
 

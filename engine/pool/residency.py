@@ -61,12 +61,16 @@ class House:
         guests = [self.guests[name] for name in dict.fromkeys(names) if name in self.guests]
         return [guest for guest in guests if not guest.away and not guest.pinned and guest is not self.running]
 
-    def within_reach(self, names: list[str]) -> int:
+    def within_reach(self, names: list[str], desperate: bool = False) -> int:
         """The slabs that would be free if we did all that `clear` may do."""
         victims, slabs = self.can_park(names), self.slabs.spare
         for guest in self.guests.values():
-            goes = guest.away or guest in victims
-            slabs += sum(arena.mapped for arena in guest.region.arenas) if goes else guest.idle_slabs
+            if guest.away or guest in victims:
+                slabs += sum(arena.mapped for arena in guest.region.arenas)
+            elif desperate:
+                slabs += guest.cache.arena.mapped - self.slabs.slabs_for(guest.cache.page_bytes)  # all but page 0
+            else:
+                slabs += guest.idle_slabs
         return slabs
 
     def clear(self, slabs: int, names: list[str], desperate: bool = False) -> None:
@@ -243,11 +247,12 @@ class Porter:
 # %% ../../nbs/76_residency.ipynb #6c6cdb35
 def bring_back(guest: Guest, victims: list[str], porter: Porter) -> bool:
     """Make room for a parked model, and begin to load it."""
-    house = porter.house
+    house, guests = porter.house, porter.house.guests.values()
     slabs = sum(guest.away.values()) + house.slabs.slabs_for(guest.cache.page_bytes)
-    if slabs > house.slabs.spare and slabs > house.within_reach(victims):
+    desperate = any(each.pinned for each in guests) and not any(each.core.loop.flight for each in guests)
+    if slabs > house.slabs.spare and slabs > house.within_reach(victims, desperate):
         return False
-    house.clear(slabs, victims)
+    house.clear(slabs, victims, desperate)
     with porter.lane.use():
         if not guest.wake():
             return False

@@ -49,10 +49,14 @@ class SimulatedCore:
         return bool(self.scheduler.sequences or self.flight)
 
     @property
+    def pages(self) -> int:
+        """The bytes of its pages that are on the device."""
+        return 0 if self.swapped else self.ledger.used * self.profile.token_bytes
+
+    @property
     def held(self) -> int:
         """Its bytes on the device."""
-        weights = 0 if self.arrives is None else self.profile.weight_bytes
-        return weights + (0 if self.swapped else self.ledger.used * self.profile.token_bytes)
+        return self.pages + (0 if self.arrives is None else self.profile.weight_bytes)
 
     def add(self, request: Request) -> None:
         """Queue a request, or refuse it."""
@@ -131,15 +135,17 @@ class SimulatedCard:
         free = self.memory - size - sum(other.held for other in others)
         leaving = [self.cores[name] for name in victims if self.cores[name].arrives is not None]
         parked = [other for other in others if other.arrives is None]
-        if free + sum(other.held for other in leaving + parked) < 0:
+        stalled = not any(other.flight for other in self.cores.values())
+        pinned = [other for other in others if stalled and other.pinned and other not in parked]
+        if free + sum(other.held for other in leaving + parked) + sum(other.pages for other in pinned) < 0:
             return False
         for other in leaving:
             if free < 0:
                 other.arrives, free = None, free + other.profile.weight_bytes
-        for other in parked + leaving:
+        for other in parked + leaving + pinned:
             if free < 0:
-                self.copy(other, other.held)
-                free, other.swapped = free + other.held, True
+                self.copy(other, other.pages)
+                free, other.swapped = free + other.pages, True
         return True
 
 # %% ../../nbs/72b_simulated.ipynb #1bdf9230
@@ -176,7 +182,8 @@ class SimulatedStage(SimulatedCard):
 
     def run(self, model: str, victims: list[str]) -> list[Update]:
         """One step. If its pages outgrow the device, the victims give way."""
-        core = self.cores[model]
+        if (core := self.cores[model]).swapped:  # it is pinned, and only its pages had to leave
+            self.fetch(model, victims)
         pages, updates = core.ledger.used // PAGE, core.step()
         if core.ledger.used // PAGE > pages:
             self.make_room(core, core.held, victims)

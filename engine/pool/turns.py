@@ -84,6 +84,7 @@ class Batch:
     ended: float = -inf  # when its latest turn ended
     context: int = 0  # the tokens of all its requests
     owed: int = 0  # the sum of its promises'
+    preemptions: int = 0  # its core's count, when its latest turn ended
     scale: float = 1.0  # steps take this many times what the profile says
     loaded: float | None = None  # how long loads really take
 

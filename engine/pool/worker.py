@@ -221,6 +221,7 @@ class Turns:
         self.watch: Stopwatch | None = None  # while a turn lasts
         self.turn, self.until, self.seen = Turn([], -inf), -inf, 0
         self.victims: list[str] = []
+        self.rebuilding = False  # this turn began with its requests preempted, and has given nothing yet
 
     @property
     def current(self) -> Batch | None:
@@ -235,7 +236,9 @@ class Turns:
             self.choose()
             self.seen = self.desk.changes
         if watch := self.watch:
-            watch.tokens += self.desk.take(watch.batch, self.stage.run(watch.batch.entry.name, self.victims))
+            updates = self.stage.run(watch.batch.entry.name, self.victims)
+            watch.tokens += self.desk.take(watch.batch, updates)
+            self.rebuilding &= not updates
             if not watch.batch.promises:
                 self.end()
             elif asked:
@@ -246,6 +249,8 @@ class Turns:
         self.loader.look()
         if self.current and not self.current.promises:
             self.end()
+        if self.rebuilding and (watch := self.watch) and watch.batch.state != "parked" and watch.core.busy:
+            return self.begin(watch.batch)
         while busy := [batch for batch in self.desk.batches.values() if batch.promises]:
             self.turn = self.policy.choose(busy, self.current, self.clock())
             first, *rest = self.turn.order
@@ -264,6 +269,7 @@ class Turns:
         """Start a turn, or go on with one. Its time begins again when its weights come."""
         if not self.watch:
             self.watch, batch.fresh = Stopwatch(self.desk, batch), True
+            self.rebuilding = self.watch.before.preemptions > batch.preemptions
             self.desk.changes += 1
             for other in self.desk.batches.values():
                 other.cramped = False
@@ -277,7 +283,9 @@ class Turns:
     def settle(self) -> None:
         """Take in the step that is queued, if there is one."""
         if watch := self.watch:
-            watch.tokens += self.desk.take(watch.batch, self.stage.settle(watch.batch.entry.name))
+            updates = self.stage.settle(watch.batch.entry.name)
+            watch.tokens += self.desk.take(watch.batch, updates)
+            self.rebuilding &= not updates
 
     def end(self) -> None:
         """End the current turn, if there is one."""
@@ -287,6 +295,7 @@ class Turns:
                 self.loader.look()
                 watch.reset()
             watch.lap()
+            watch.batch.preemptions = watch.before.preemptions
             watch.batch.ended, watch.batch.fresh, self.watch = self.clock(), False, None
             self.desk.changes += 1
 

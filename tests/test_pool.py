@@ -174,6 +174,7 @@ def test_engines_are_dealt_out_to_the_visible_devices(monkeypatch):
         ({"cuda_graph": GraphConfig("load", "/no/archive")}, {}, "archive_dir: there is no folder"),
         ({"startup_models": ()}, {"path": "/no/such/folder"}, "'qwen2': There is no folder"),
         ({}, {"options": {}, "max_model_len": 5000}, "'qwen2': max_model_len is 5000"),
+        ({}, {"options": {"tokenizer": "/no/such/tokenizer"}}, "'qwen2': Cannot load a tokenizer"),
     ],
 )
 def test_a_mistake_is_found_before_any_weight_loads(server, entry, message, monkeypatch):

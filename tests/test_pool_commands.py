@@ -135,6 +135,12 @@ def test_a_mistake_is_refused_before_any_engine_starts(started, write, line, ser
     assert advice in str(caught.value)
 
 
+def test_a_bad_adapter_is_refused_before_any_engine_starts(started, write):
+    write(server="cpu_num_slabs: 1", pinned="no, enable_lora: yes, lora_modules: [sql=/no/such/folder]")
+    with pytest.raises(ConfigError, match="pool.yaml: lora_modules of 'b': The adapter 'sql' .* no such folder"):
+        run("serve --config pool.yaml --models b")
+
+
 def test_the_doctor_says_what_a_pool_will_do(write):
     line = "doctor --config pool.yaml --device cpu"
     assert all(

@@ -17,7 +17,7 @@ from engine.kvcache.slabs import HostRange, place
 from engine.pool import weights
 from engine.pool.config import GIB, DeviceEntry, GraphConfig, ModelEntry
 from engine.pool.messages import NoRoomError
-from engine.pool.residency import DeviceStage
+from engine.pool.residency import DeviceStage, open_device
 from engine.requests import Request
 
 pytestmark = pytest.mark.slow
@@ -149,6 +149,12 @@ def test_memory_and_utilization_decide_how_many_stay(start, paths):
     assert len(present(start(tight))) == 1
     assert len(present(start(tight.with_server(memory_utilization=1.0)))) == 3
     assert len(present(start(replace(tight, devices=(DeviceEntry("cpu", 4 * tight.devices[0].memory),))))) == 3
+
+
+@pytest.mark.parametrize("devices", [(), (DeviceEntry("cpu", weights.machine_memory() / GIB),)])
+def test_engines_that_share_a_device_leave_a_tenth_of_it(paths, devices):
+    _, slabs, _ = open_device(replace(small_pool(paths), devices=devices), "cpu", sharing=2)
+    assert slabs.limit == pytest.approx(0.45 * weights.machine_memory())
 
 
 def test_every_model_gets_the_cache_that_it_would_have_alone(start, paths):

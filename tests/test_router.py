@@ -8,9 +8,10 @@ import pytest
 
 from book.fleet import TOY, Rig
 from engine.async_llm import Command
+from engine.config import Limits
 from engine.pool.config import ModelEntry
 from engine.pool.fleet import SPARE_SECONDS, describe, outage
-from engine.pool.messages import News
+from engine.pool.messages import Failure, News
 from engine.requests import Request
 
 PD = {"num_prefill_engines": 1, "num_decode_engines": 1}
@@ -180,6 +181,32 @@ def test_idle_timeout():
     assert rig.stats["A"].waiting == 1
     rig.run(3)
     assert rig.tokens["again"] == 100
+
+
+def test_deploying_an_idle_model_again_refuses_no_request():
+    rig = Rig([ModelEntry("A", idle_timeout=5)])
+    rig.run(6)
+    assert state(rig, "A") == "idle"
+    rig.router.deploy(rig.config.model("A"))
+    rig.ask("A", "meanwhile")
+    rig.run(3)
+    assert rig.tokens["meanwhile"] == 100
+
+
+@pytest.mark.parametrize("late", [News(deployed={"A": Limits(8, 8, 50)}), News(failed={"A": Failure("Old news.")})])
+def test_a_name_that_is_tried_with_another_path_keeps_nothing_of_the_first(late):
+    rig = Rig("B", **PD)
+    rig.router.deploy(ModelEntry("A", "wrong"))
+    rig.router.take()  # we answer for the engines, of which the second is slow
+    rig.router.news(0, News(failed={"A": Failure("It is damaged.", "misconfigured")}))
+    rig.router.deploy(ModelEntry("A", "right"))
+    rig.router.news(1, late)
+    rig.run(1)
+    assert [(engine, each.path) for engine, order in rig.orders for each in order.deploy if each.name == "A"] == [
+        (0, "right"),
+        (1, "right"),
+    ]
+    assert state(rig, "A") == "ready" and rig.router.models["A"].limits.context > 50
 
 
 def test_commands_reach_the_replicas_that_they_concern():

@@ -23,10 +23,11 @@ import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.middleware import Middleware
 
+from ..adapters import Inspector
 from ..async_llm import AsyncLLM, Report
-from ..config import ConfigError, did_you_mean, log
+from ..config import ConfigError, did_you_mean, load_model_config, log
 from ..frontend import Completion, EngineError, Generation
-from ..params import SamplingParams
+from ..params import LoRARequest, SamplingParams
 from .cluster import start_pool
 from .config import ModelEntry, PoolConfig, require
 from .pool import NoRoom, NotReady, Pool
@@ -34,7 +35,7 @@ from .turns import TURN_POLICIES
 from ..registry import CONNECTORS
 from ..requests import RequestError
 from ..server import chat, embeddings, guard, live, metrics
-from ..server.adapters import serve_adapters
+from ..server.adapters import read_module, serve_adapters
 from ..server.app import ApiError, ModelCard, create_app, json_response, parse, read_json, run_app
 from ..server.serve import ERROR_SHAPES, ROUTERS, ServerArgs, layers, warn_if_open
 
@@ -369,6 +370,13 @@ def check_pool(config: PoolConfig, options: ServerArgs) -> None:
     for entry in config.models:
         if server_args(entry, options).lora_modules and not entry.options.get("enable_lora"):
             raise ConfigError(f"{entry.name!r} has lora_modules, which needs enable_lora.")
+    for entry in config.startup:
+        for module in map(read_module, server_args(entry, options).lora_modules):
+            args = config.engine_args(entry)
+            try:
+                Inspector(args, load_model_config(args)).identify(LoRARequest(module.name, 0, module.path))
+            except RequestError as error:
+                raise ConfigError(f"lora_modules of {entry.name!r}: {error}") from error
 
 
 def serve_pool(config: PoolConfig, listener: socket.socket, options: ServerArgs, defaults: Mapping[str, Any]) -> None:

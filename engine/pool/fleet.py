@@ -55,6 +55,7 @@ class Replica:
 
     model: "Model"
     engine: Engine
+    entry: ModelEntry  # what the engine was told to load
     used: float
     state: Literal["loading", "ready", "draining", "failed"] = "loading"
     failure: Failure | None = None
@@ -188,7 +189,7 @@ PLACEMENT: dict[str, Callable[[list[Engine]], Engine]] = {
 # %% ../../nbs/77b_fleet.ipynb #22127933
 def place(fleet: Fleet, model: Model, engine: Engine) -> None:
     """Begin a replica."""
-    model.replicas[engine] = engine.replicas[model.entry.name] = Replica(model, engine, fleet.clock())
+    model.replicas[engine] = engine.replicas[model.entry.name] = Replica(model, engine, model.entry, fleet.clock())
     engine.chosen = next(fleet.choices)
     fleet.order(engine, Order(deploy=[model.entry]))
 

@@ -31,6 +31,7 @@ from .router import Router
 from .worker import Worker, run_worker
 from ..registry import CONNECTORS
 from ..server.process import Child
+from ..text import load_tokenizer
 
 # %% ../../nbs/79_pool.ipynb #ecce0212
 def lay_out(config: PoolConfig, devices: Sequence[str], node: int = 0) -> list[Seat]:
@@ -285,12 +286,17 @@ class Fronts:
     def check(self, entries: Sequence[ModelEntry]) -> None:
         """Raise ConfigError for what can be known to be wrong before any weight is read."""
         self.exchange.hosts.check(entries)
+        tried = set()
         for entry in entries:
             with naming(entry), self.making:
                 if entry.name in self.llms and entry != self.models[entry.name].entry:
                     raise ConfigError("That name has been served with other settings. Use a new name.")
                 args = self.config.engine_args(entry)
                 choose_limits(args, load_model_config(args), on_gpu=True)
+                text = args.tokenizer or args.model, args.revision, args.chat_template
+                if entry.name not in self.llms and text not in tried:
+                    load_tokenizer(args)
+                    tried.add(text)
 
     def deploy(self, entries: Sequence[ModelEntry]) -> None:
         """Load models side by side, and wait until all are ready."""

@@ -119,11 +119,12 @@ LATER = Registry(  # the parts of a stage that later chapters build
 
 def open_device(config: PoolConfig, name: str, sharing: int) -> tuple[Device, SharedSlabs, str]:
     """A device with this engine's share of the memory, its slabs, and the name that it gives itself."""
-    device, share = Device(name), min(config.server.memory_utilization, 0.9 / sharing if sharing > 1 else 1)
+    device, share = Device(name), config.server.memory_utilization
+    most = 0.9 / sharing if sharing > 1 else 1  # each process also needs some that it does not count
     called = torch.cuda.get_device_name(device.torch) if device.is_gpu else "cpu"
-    limit = memory_limit(device.torch, share)
+    limit = memory_limit(device.torch, min(share, most))
     if entry := config.device(called):
-        limit = min(int(entry.memory * GIB * config.server.memory_utilization), memory_limit(device.torch, 1 / sharing))
+        limit = min(int(entry.memory * GIB * share), memory_limit(device.torch, most))
     device.slabs = slabs = SharedSlabs(device.torch, limit)
     device.lazy_graphs = True
     return device, slabs, called

@@ -16,7 +16,7 @@ from .messages import Failure, Load, News, Order
 from ..requests import Stats
 
 # %% ../../nbs/78_router.ipynb #e41c1701
-from .fleet import place, remove, replicas, send, tend
+from .fleet import place, release, remove, replicas, send, tend
 
 _all_ = ["Seat"]  # whoever makes a router needs these too
 
@@ -154,11 +154,15 @@ def take_states(fleet: Fleet, engine: Engine, news: News) -> None:
         replica, model = engine.replicas[name], fleet.models[name]
         replica.state, replica.used, model.deaths = "ready", fleet.clock(), 0
         model.replicas[engine] = model.replicas.pop(engine)  # calls go to the one that has been ready longest
-        model.limits = min(model.limits or limits, limits, key=lambda each: each.context)
+        if replica.entry == model.entry:
+            model.limits = min(model.limits or limits, limits, key=lambda each: each.context)
         fleet.note("deploy", engine, name)
     for name, failure in news.failed.items():
         engine.replicas[name].state, engine.replicas[name].failure = "failed", failure
         fleet.note("refused", engine, name, error=failure.message)
+    for name in [*news.deployed, *news.failed]:
+        if engine.replicas[name].entry != fleet.models[name].entry:
+            release(fleet, engine.replicas[name])
     for name in news.undeployed:
         remove(fleet, engine.replicas[name])
         fleet.note("undeploy", engine, name)
@@ -174,8 +178,11 @@ class Router:
     def deploy(self, entry: ModelEntry) -> None:
         """Begin to serve a model. Its state is "loading" until it is "ready" or "failed"."""
         model = self.models.setdefault(entry.name, Model(entry))
-        if model.state not in ("loading", "ready"):
-            model.entry, model.deaths = entry, 0
+        if model.state == "idle" and not model.failure:  # it takes requests, and must go on doing so while it wakes
+            become(self.fleet, model, "ready")
+            self._tend([model])
+        elif model.state not in ("loading", "ready"):
+            model.entry, model.deaths, model.limits = entry, 0, model.limits if entry == model.entry else None
             become(self.fleet, model, "loading")
             self._tend([model])
 

@@ -93,7 +93,7 @@ class Mark:
     def since(self, earlier: "Mark") -> float:
         """The seconds between two marks that have passed."""
         if earlier.event and self.event:
-            return earlier.event.elapsed_time(self.event) / 1000
+            return float(earlier.event.elapsed_time(self.event)) / 1000
         return self.time - earlier.time
 
 

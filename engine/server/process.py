@@ -106,7 +106,8 @@ class Ending(Protocol):
     ended: str | None
 
 
-In, Out = TypeVar("In"), TypeVar("Out", bound=Ending)
+In = TypeVar("In")
+Out = TypeVar("Out", bound=Ending)
 
 
 class Child(Generic[In, Out]):

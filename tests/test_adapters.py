@@ -200,6 +200,14 @@ def test_a_config_saved_on_windows(llm, copied, paths, oracles):
     assert tokens(generate(llm, [PROMPT], [copied])) == [greedy(oracles[paths[1]], PROMPT, 8)]
 
 
+def test_an_adapter_of_another_model_of_the_same_shape_is_named_in_the_log(llm, copied, caplog):
+    generate(llm, [PROMPT], [copied], 1)
+    assert "was made for" not in caplog.text
+    edit_config(base_model_name_or_path="someone/its-twin")(copied)
+    generate(llm, [PROMPT], [copied], 1)
+    assert "was made for someone/its-twin" in caplog.text
+
+
 def test_a_model_without_a_family_is_refused():
     with pytest.raises(ConfigError, match="not supported for Olmo2ForCausalLM"):
         LLM(tiny_checkpoint("olmo2"), device="cpu", enable_lora=True)

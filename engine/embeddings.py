@@ -18,7 +18,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .config import ConfigError, EngineArgs, read_json
+from .config import ConfigError, EngineArgs, log, read_json
 from .frontend import Completion, Generation, Intake, Prompt, for_each, one_each, prompt_list
 from .params import RequestOutputKind, SamplingParams, check_list, check_whole
 from .requests import Request, RequestError, Update, check_request
@@ -50,15 +50,18 @@ def read_pipeline(args: EngineArgs) -> dict[str, str]:
         pipeline = {step["type"].rpartition(".")[2]: step["path"] for step in steps}
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ConfigError(f"{path} must list steps with a type and a path. Mend it or download it again.") from error
+    advice = 'Use a model without one, or for a decoder\'s text set runner="generate".'
     for step in pipeline.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise ConfigError(f"The modules.json of {args.model!r} has a {step} step, which is not supported.")
+        raise ConfigError(f"The modules.json of {args.model!r} has a {step} step, which is not supported. {advice}")
     return pipeline
 
 
 def pooling_recipe(args: EngineArgs, pipeline: dict[str, str], encoder: bool) -> Recipe:
     """How an embedding model pools, and whether it scales the result."""
     if "Pooling" not in pipeline:
-        return Recipe("mean" if encoder else "lasttoken")
+        guess = Recipe("mean" if encoder else "lasttoken")
+        log.warning("No modules.json says how %s pools, so it is pooled by %s.", args.model, guess.pooling)
+        return guess
     stored = read_json(args, f"{pipeline['Pooling']}/config.json")
     switches = [key.removeprefix("pooling_mode_") for key, on in stored.items() if on and "pooling_mode_" in key]
     modes = stored.get("pooling_mode") or [OLD_MODES.get(mode, mode) for mode in switches] or "mean"

@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_SECONDS', 'MAX_REDIRECTS', 'FORMATS', 'MAX_PIXELS', 'LOW_DETAIL', 'MAX_IMAGES', 'MAX_COPIED_BYTES',
-           'RAW', 'as_shown', 'check_address', 'fetch', 'open_image', 'describe', 'image_limit', 'listed_hosts',
-           'load_processor', 'adopt_template', 'Seen', 'marks_of', 'make_picture', 'Viewer', 'QwenVLReader',
-           'Idefics3Reader']
+           'RAW', 'as_shown', 'as_written', 'check_address', 'fetch', 'open_image', 'describe', 'image_limit',
+           'listed_hosts', 'load_processor', 'adopt_template', 'Seen', 'marks_of', 'make_picture', 'Viewer',
+           'QwenVLReader', 'Idefics3Reader']
 
 # %% ../nbs/67_images.ipynb #9ae815a6
 import asyncio
@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
+from urllib.parse import quote, unquote
 
 import aiohttp
 import numpy as np
@@ -42,6 +43,12 @@ def as_shown(image: Image.Image) -> Image.Image:
 MAX_BYTES, MAX_SECONDS, MAX_REDIRECTS = 32 << 20, 10, 5
 
 
+def as_written(address: str) -> URL:
+    """An address with its escapes left as they are, and its host in the usual spelling."""
+    url, host = URL(quote(address.strip(), safe="%/:?#[]@!$&'()*+,;="), encoded=True), URL(address.strip()).host
+    return url.with_host(host) if host else url
+
+
 def check_address(url: URL, domains: Collection[str]) -> URL:
     """An address that the operator lets us fetch."""
     if url.scheme not in ("http", "https") or not url.raw_host:
@@ -53,13 +60,13 @@ def check_address(url: URL, domains: Collection[str]) -> URL:
 
 async def fetch(address: str, domains: Collection[str]) -> bytes:
     """The file at an address, if every host on the way to it is listed."""
-    url, file = check_address(URL(address), domains), bytearray()
+    url, file = check_address(as_written(address), domains), bytearray()
     try:
         async with asyncio.timeout(MAX_SECONDS), aiohttp.ClientSession() as session:
             for _ in range(MAX_REDIRECTS + 1):
                 async with session.get(url, allow_redirects=False) as reply:
                     if reply.status in (301, 302, 303, 307, 308):
-                        url = check_address(url.join(URL(reply.headers.get("location", ""))), domains)
+                        url = check_address(url.join(as_written(reply.headers.get("location", ""))), domains)
                         continue
                     if reply.status != 200:
                         raise ValueError(f"Its server answered with the status {reply.status}.")
@@ -86,7 +93,7 @@ def open_image(source: Any, domains: Collection[str] = ()) -> Image.Image:
         head, _, data = source.partition(",")
         if not head.lower().endswith(";base64"):
             raise ValueError("A data URL must be in base64, and start like data:image/png;base64,")
-        source = base64.b64decode(data)
+        source = base64.urlsafe_b64decode(unquote(data) + "==")  # either alphabet, with or without padding
     elif isinstance(source, str):
         source = asyncio.run(fetch(source, domains))
     if isinstance(source, bytes):

@@ -94,11 +94,12 @@ def test_a_model_as_the_library_saves_it_today_with_a_default_prompt(tmp_path):
     ],
     ids=["masked", "causal"],
 )
-def test_runner_pooling_drops_a_models_head(model, pool):
+def test_runner_pooling_drops_a_models_head(model, pool, caplog):
     folder, tokens = model(), list(range(5, 45))
     with LLM(folder, device="cpu", runner="pooling") as llm:
         expected = torch.nn.functional.normalize(pool(states_by_transformers(folder, tokens)), dim=0)
         np.testing.assert_allclose(embed(llm, {"prompt_token_ids": tokens})[0], expected, atol=1e-5)
+    assert "No modules.json says how" in caplog.text
 
 
 @pytest.mark.parametrize(("family", "longest"), [("bert", 128), ("xlm-roberta", 126), ("qwen3", 1024)])

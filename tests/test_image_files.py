@@ -2,6 +2,7 @@
 
 import base64
 import io
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -53,6 +54,18 @@ def test_data_urls_as_tools_write_them():
         assert open_image(url).tobytes() == arrow().tobytes()
 
 
+@pytest.mark.parametrize(
+    "rewrite",
+    [quote, lambda data: data.rstrip("="), lambda data: data.translate(str.maketrans("+/", "-_"))],
+    ids=["percent signs", "no padding", "the alphabet for URLs"],
+)
+def test_data_urls_in_other_spellings(rewrite):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8))
+    plain = base64.b64encode(saved(noise, "BMP") + b"\0").decode()
+    assert rewrite(plain) != plain
+    assert open_image(f"data:image/bmp;base64,{rewrite(plain)}").tobytes() == noise.tobytes()
+
+
 def test_low_detail_shrinks_a_copy():
     large = Image.new("RGB", (2048, 1024))
     assert open_image({"url": large, "detail": "low"}).size == (512, 256)
@@ -97,6 +110,19 @@ def site():
 def test_a_listed_host_is_fetched_through_redirects(site):
     for path in ["/a.png", "/redirect?/a.png", f"/redirect?{site.listed}/a.png"]:
         assert open_image(site.listed + path, LISTED).tobytes() == arrow().tobytes()
+
+
+def test_a_signed_address_is_sent_as_it_was_written(site):
+    signed = "/a.png?key=me%2F2026%3A1&signature=a%2Bb%7E%3D"
+    for path, sent in [(signed, signed), (f"/redirect?{signed}", signed), ("/a.png?é a#top", "/a.png?%C3%A9%20a")]:
+        open_image(site.listed + path, LISTED)
+        assert site.asked[-1] == sent
+
+
+def test_a_host_is_known_in_any_spelling():
+    hosts = {"HTTP://Images.Invalid": "images.invalid", " http://bücher.invalid:81/": "xn--bcher-kva.invalid"}
+    for address, host in (hosts | {"http://[::1]:81/a": "::1"}).items():
+        assert images.check_address(images.as_written(address), {host}).raw_host == host  # nothing is fetched
 
 
 def test_other_hosts_are_never_asked(site):

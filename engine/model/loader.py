@@ -25,8 +25,8 @@ from transformers.utils.hub import cached_file
 
 from ..config import ConfigError, EngineArgs, log
 from ..kvcache.slabs import Arena, SlabPool, place
-from .families import rope_table
 from .layers import Decoder, Kit, Naming, unloaded
+from .rope import rope_table
 from ..registry import ARCHITECTURES
 
 # %% ../../nbs/28_loader.ipynb #bd4c124a

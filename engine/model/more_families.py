@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..config import ConfigError, log
-from .families import Rope, llama, rope_table, unscaled
+from .families import llama
 from .layers import MLP, Attention, Block, Decoder, Kit, Naming, Weight, unloaded
+from .rope import Rope, rope_table, unscaled
 from ..ops.reference import Batch
 
 # %% ../../nbs/61_families.ipynb #c28ddc5c

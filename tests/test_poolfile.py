@@ -271,3 +271,9 @@ def test_a_file_that_cannot_be_meant_is_refused(read, saved, advice):
     with pytest.raises(ConfigError) as caught:
         read(saved)
     assert "pool.yaml" in str(caught.value) and advice in str(caught.value)
+
+
+def test_a_no_break_space_is_named(tmp_path):
+    (path := tmp_path / "pool.yaml").write_text("models:\n- name:\xa0a\n  path: b\n", encoding="utf-8")
+    with pytest.raises(ConfigError, match="no-break spaces"):
+        read_pool(path)

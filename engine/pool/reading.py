@@ -36,7 +36,9 @@ def compose(path: str | os.PathLike[str]) -> yaml.Node | None:
             return yaml.compose(file, Loader)
     except (OSError, RecursionError, yaml.YAMLError) as error:
         tabs = " YAML is indented with spaces: replace the tabs." if r"'\t'" in str(error) else ""
-        raise ConfigError(f"Cannot read the --config file {path}.{tabs} {error}") from error
+        pasted = isinstance(error, yaml.YAMLError) and "\xa0".encode() in Path(path).expanduser().read_bytes()
+        spaces = " It has no-break spaces, as text from a web page may: retype them." if pasted else ""
+        raise ConfigError(f"Cannot read the --config file {path}.{tabs}{spaces} {error}") from error
 
 # %% ../../nbs/70b_reading.ipynb #1e81f230
 TRUTH = dict.fromkeys(["true", "yes", "on", "1"], "true") | dict.fromkeys(["false", "no", "off", "0"], "false")

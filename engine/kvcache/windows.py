@@ -62,7 +62,7 @@ class Layout(LayerGroup):
 
 def lay_out(config: ModelConfig) -> Layout:
     """Cut a model's layers into groups that are as large as its rarest kind."""
-    size, windows, places = min(Counter(config.windows).values()), list[int](), {}
+    size, windows, places = min(Counter(config.windows).values()), list[int](), dict[int, tuple[int, int]]()
     for window in sorted(set(config.windows)):
         layers = [layer for layer, own in enumerate(config.windows) if own == window]
         for first in range(0, len(layers), size):
@@ -90,7 +90,7 @@ class Holding:
     digests: list[bytes] = field(default_factory=list)  # of the pages that it has published or found
 
 # %% ../../nbs/60_windows.ipynb #dfdf808f
-def find_prefix(cached: dict[tuple[int, bytes], Node], windows: tuple[int, ...], sequence: Sequence) -> Holding:
+def find_prefix(cached: dict[Hashable, Node], windows: tuple[int, ...], sequence: Sequence) -> Holding:
     """The longest prefix after which every table has all that the next token reads."""
     digests, whole_from, best = list[bytes](), [0] * len(windows), 0
     for count in range(1, reusable(sequence) + 1):

@@ -78,7 +78,7 @@ def model_class(kit: Kit) -> Any:
     """The class that computes this model: transformers' own, or the checkpoint's if the user trusts it."""
     config, args = kit.config, kit.args
     own = (getattr(config.hf, "auto_map", None) or {}).get("AutoModelForCausalLM")
-    found = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config.hf), None)
+    found: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config.hf), None)
     if found is None or config.architecture not in (found.__name__, "TransformersForCausalLM"):
         if not own:
             raise refusal(config, "transformers has no decoder of that name for this config.json")
@@ -217,7 +217,8 @@ def rehearse(model: Any, config: ModelConfig, device: torch.device) -> bool:
     whole = model(tokens[None], position_ids=positions[None], use_cache=False).logits[0].float()
     if understudy.calls != config.layers:
         raise refusal(config, f"its {config.layers} layers call attention {understudy.calls} times")
-    model.config._attn_implementation, shuffled, listener = "engine", tokens[order], Listener()
+    model.config._attn_implementation, shuffled = "engine", tokens[order]
+    listener = Listener()  # type: ignore[no-untyped-call]
     with listener:
         logits = head_of(model, body_of(model, shuffled, order, alone))
     if not (logits - whole[order]).norm() <= (1e-3 if model.dtype == torch.float32 else 0.05) * whole.norm():

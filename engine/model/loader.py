@@ -131,6 +131,7 @@ def give_memory(model: Decoder, pool: SlabPool, dtype: torch.dtype, context: int
 def targets_of(model: nn.Module, stored: Container[str] = ()) -> dict[str, Tensor]:
     """For each tensor that the checkpoint should hold, its memory. A part with two layouts is shown what is stored."""
     modules: list[Any] = list(model.modules())
+    parts: list[dict[str, Tensor]]
     parts = [m.targets_among(stored) if hasattr(m, "targets_among") else getattr(m, "targets", dict)() for m in modules]
     return {name: target for part in parts for name, target in part.items()}
 
@@ -203,7 +204,7 @@ class Foreign(nn.Module):
             ours = threading.get_ident() == thread  # the hook is the whole process's
             return unloaded(*parameter.shape) if ours and not parameter.is_meta else parameter
 
-        with register_module_parameter_registration_hook(empty):
+        with register_module_parameter_registration_hook(empty):  # type: ignore[arg-type]
             self.source, self.module = source, build().eval()
 
     def targets(self) -> dict[str, Tensor]:

@@ -304,7 +304,7 @@ async def tokens_of(llm: AsyncLLM, bodies: list[GenerateBody]) -> list[list[int]
     known = dict(zip(texts, await asyncio.to_thread(llm.tokenizer.encode, texts), strict=True))
     return [body.input_ids or [] if body.text is None else known[body.text] for body in bodies]
 
-
+# %% ../../nbs/51_native.ipynb #f0023018
 def image_urls(body: GenerateBody, tokenizer: Tokenizer) -> list[str]:
     """A sample's images, for a model that sees."""
     images = list(filter(None, [body.image_data] if isinstance(body.image_data, str) else body.image_data))

@@ -208,7 +208,7 @@ def features(args: EngineArgs, model: Decoder) -> list[Callable[["Core"], None]]
     """What this model and these options add to a plain core."""
     own = [WINDOWS.get("attach")] if model.config.windows else []
     own += [model.attach] if hasattr(model, "attach") else []
-    return [*own, *(FEATURES.get(option) for option in FEATURES.parts if getattr(args, option))]  # type: ignore[list-item]
+    return [*own, *(FEATURES.get(option) for option in FEATURES.parts if getattr(args, option))]
 
 # %% ../nbs/37_core.ipynb #4201efef
 class Core:

@@ -14,13 +14,13 @@ from collections.abc import Hashable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 import torch
 
-import engine
 from ..config import ConfigError, EngineArgs, ModelConfig, choose_limits, log
 from ..core import Core, working_bytes
 from ..device import Device
@@ -151,7 +151,7 @@ def early_facts(config: ModelConfig, dtype: torch.dtype, settings: GraphConfig, 
         "card": torch.cuda.get_device_name(device.torch) if device.is_gpu else "cpu",
         "processor": platform.machine(),
         "Python version": ".".join(platform.python_version_tuple()[:2]),
-        "engine version": engine.__version__,
+        "engine version": resolve_name("engine:__version__"),
         "torch version": str(torch.__version__),
         "Triton version": triton.__version__ if HAS_TRITON else None,
         **{f"model's {name}": value for name, value in shape.items()},

@@ -6,7 +6,7 @@ PY := .venv/bin/python
 ANY_PY := $(if $(wildcard $(PY)),$(PY),$(PYTHON))
 PYTEST := $(PY) -m pytest -q --timeout 900
 # Tiny models gain nothing from a second thread, so each core takes whole files instead.
-SPREAD := OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist loadfile
+SPREAD := OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist loadfile --no-loadscope-reorder
 NBVAL := $(SPREAD) --nbval --nbval-current-env
 CHAPTER = $(or $(CH),$(error Name a chapter, as in: make $@ CH=10))
 # The stamp is named after the pins' contents, so that only a real change to them runs pip again.

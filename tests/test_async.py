@@ -32,10 +32,11 @@ def core():
 
 @pytest.fixture
 def llm(args, core):
+    others = set(threading.enumerate())
     with closing(AsyncLLM(args, ThreadLink(lambda: core))) as llm:
         yield llm
         assert not llm.receiver.waiters and not llm.receiver.tracker.routes and not llm.receiver.tracker.generations
-    assert core.closed and not [thread for thread in threading.enumerate() if thread.name.startswith("engine-")]
+    assert core.closed and not [each for each in set(threading.enumerate()) - others if each.name.startswith("engine-")]
 
 
 def run(coroutine):

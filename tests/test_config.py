@@ -57,9 +57,11 @@ def test_every_option_refuses_every_wrong_type(cls, option):
         int: [None, "1", 1.5, True],
         int | None: ["1", 1.5, True],
         float: [None, "0.5", True],
+        float | None: ["0.5", True],
         bool: [None, "false", 0],
+        list[str]: [None, "a.example", 1, {}],
     }.get(option.type, [None, "{}", 1])
-    for value in [*wrong, [], b"x", object()]:
+    for value in [*wrong, () if option.type == list[str] else [], b"x", object()]:
         with pytest.raises(ConfigError, match=f"^{option.name} must be"):
             cls(**{"model": "m", option.name: value})
 

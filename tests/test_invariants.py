@@ -129,8 +129,8 @@ def test_alone_equals_transformers(family):
                 assert [score.logprob, *score.top_logprobs] == pytest.approx(wanted, abs=2e-4)
 
 
-# The tests of grammars, handoffs, adapters and images check the invariants for these.
-ELSEWHERE = {"grammar", "grammar_after", "output", "adapter", "marks"}
+# The tests of grammars, handoffs, adapters, images and embeddings check the invariants for these.
+ELSEWHERE = {"grammar", "grammar_after", "output", "adapter", "marks", "pictures", "pooling", "token_types"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

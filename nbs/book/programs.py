@@ -1,32 +1,20 @@
 """For the chapters on programs: a server beside the notebook, what a core still holds, and drawings."""
 
-import socket
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib.pyplot as plt
-import uvicorn
 
+from book.dialects import in_background
 from book.style import BLUE, GREEN, GREY, INK, ORANGE, PALE, PALETTE
 from engine.async_llm import AsyncLLM
 from engine.server.serve import ServerArgs, build_app
 
 
-@contextmanager
-def served(llm: AsyncLLM, name: str, **options: Any) -> Iterator[str]:
+def served(llm: AsyncLLM, name: str, **options: Any) -> AbstractContextManager[str]:
     """The URL of the whole server in front of an engine. It has its own thread, so the caller may block."""
-    app = build_app(llm, ServerArgs([name], disable_log_stats=True, **options))
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off"))
-    with socket.create_server(("127.0.0.1", 0)) as port:
-        thread = threading.Thread(target=server.run, args=([port],), daemon=True)
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{port.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
+    return in_background(build_app(llm, ServerArgs([name], disable_log_stats=True, **options)))
 
 
 def holdings(core: Any) -> dict[str, int]:

@@ -4,7 +4,6 @@
 __all__ = ['LLMEngine', 'run_to_end', 'run_batch', 'chat_prompts', 'pooler_of', 'LLM']
 
 # %% ../nbs/38_llm.ipynb #433d3991
-import gc
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +17,7 @@ from .core import Core
 from .frontend import EngineError, Generation, Intake, Prompt, PromptType, Tracker, read_prompt, tokenize
 from .params import LoRARequest, RequestOutput, RequestOutputKind, SamplingParams, check_list
 from .requests import Stats
+from .runner.graphs import no_collection
 from .text import images_in, load_tokenizer
 
 # %% ../nbs/38_llm.ipynb #e7348951
@@ -114,13 +114,13 @@ class LLMEngine:
 from .frontend import for_each, one_each, prompt_list
 
 
+@no_collection()  # a full collection walks all of torch and transformers, and the device would idle meanwhile
 def run_to_end(engine: LLMEngine, generations: list[Generation], bar: Any) -> list[RequestOutput]:
     """Step until these generations are done. However that ends, the engine keeps nothing of them."""
     results: dict[str, RequestOutput] = {}
     named = {generation.request_id: generation for generation in generations}
-    tokens, collecting = 0, gc.isenabled()
+    tokens = 0
     try:
-        gc.disable()  # a full collection walks all of torch and transformers, and the device would idle meanwhile
         for generation in generations:
             engine.start(generation)
         while engine.has_unfinished_requests():
@@ -134,9 +134,6 @@ def run_to_end(engine: LLMEngine, generations: list[Generation], bar: Any) -> li
     except BaseException:
         engine.cancel(generations)
         raise
-    finally:
-        if collecting:
-            gc.enable()
     return [results[generation.request_id] for generation in generations]
 
 

@@ -168,9 +168,7 @@ class Control:
         """Make a model's fittings, before its first request."""
         entry = self.backend.entries[name]
         fittings = Fittings(entry, llm, self.options, self.places)
-        self.fittings = self.fittings | {
-            name: fittings
-        }  # a new dictionary, since the event loop may be reading the old
+        self.fittings = self.fittings | {name: fittings}  # a new one, since the event loop may be reading the old
         self.app.state.dialects.update(dict.fromkeys(entry.names, fittings.dialect))
         self.app.state.meters.append(fittings.meter)
 

@@ -98,7 +98,7 @@ CHOICES = {
     "runner": ["auto", "generate", "pooling"],
 }
 COUNTS = ["max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"]
-COUNTS += ["max_loras", "max_lora_rank", "max_cpu_loras"]
+COUNTS += ["max_loras", "max_lora_rank", "max_cpu_loras", "tensor_parallel_size"]
 
 
 def check_type(name: str, value: Any, declared: Any) -> Any:
@@ -157,6 +157,13 @@ class EngineArgs:
     # How to choose tokens: the sampler.
     max_logprobs: int = 20
     seed: int | None = None
+    # How to get more tokens from the same bytes, and the same tokens from any batch.
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    speculative_config: dict[str, Any] = field(default_factory=dict)
+    tensor_parallel_size: int = 1
+    distributed_executor_backend: str | None = None
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         for option in fields(EngineArgs):

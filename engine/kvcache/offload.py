@@ -401,9 +401,7 @@ def spill(core: Core, preempt: bool = False) -> None:
                 ledger.save(sequence)
         ledger.evict(max(0, ledger.tree.unused - SPILL_BYTES // cache.page_bytes), keep=False)
     for sequence in scheduler.roster.running[::-1] if preempt else []:
-        scheduler.roster.remove(sequence)
-        scheduler.roster.enqueue(sequence)
-        scheduler.totals.preemptions += 1
+        scheduler.roster.preempt(sequence, scheduler.totals)
     if isinstance(ledger, TieredLedger):
         ledger.evict(ledger.tree.unused)
     if isinstance(ledger, TieredLedger | SwapLedger):

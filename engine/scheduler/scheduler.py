@@ -2,11 +2,14 @@
 
 # %% auto #0
 __all__ = ['Policy', 'ORDER', 'WINDOW', 'Drafts', 'Chunk', 'Admission', 'PageChange', 'StepPlan', 'StepResult', 'Sequence',
-           'Ledger', 'CountingLedger', 'fcfs', 'Roster', 'Planner', 'accept', 'Scheduler']
+           'Ledger', 'CountingLedger', 'fcfs', 'Roster', 'Planner', 'accept', 'Scheduler', 'uninterrupted']
 
 # %% ../../nbs/10_scheduler.ipynb #af8520cb
+import signal
+import threading
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count
 from operator import attrgetter
@@ -227,6 +230,12 @@ class Roster:
         sequence.planned = sequence.expected = sequence.row = sequence.ticket = 0
         sequence.prompt_scores = []
 
+    def preempt(self, sequence: Sequence, stats: Stats) -> None:
+        """Send a running sequence back to the queue, with nothing but its confirmed tokens."""
+        self.remove(sequence)
+        self.enqueue(sequence)
+        stats.preemptions += 1
+
 # %% ../../nbs/10_scheduler.ipynb #34e3505a
 Drafts = Callable[[Sequence], int]  # how many guessed tokens a decode step should check besides its own
 
@@ -283,9 +292,7 @@ class Planner:
             self.crowded = True
             if (victim := self.roster.running[-1]) is sequence:
                 return False
-            self.roster.remove(victim)
-            self.roster.enqueue(victim)
-            self.stats.preemptions += 1
+            self.roster.preempt(victim, self.stats)
         return True
 
 # %% ../../nbs/10_scheduler.ipynb #37ecbaff
@@ -375,3 +382,19 @@ class Scheduler:
         used, total = self.roster.ledger.usage()
         running, waiting = len(self.roster.running), len(self.roster.waiting)
         return replace(self.totals, running=running, waiting=waiting, pages_used=used, pages_total=total)
+
+# %% ../../nbs/10_scheduler.ipynb #5223740b
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C until the block has ended. Only the main thread ever gets one."""
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    pressed: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, frame: pressed.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)

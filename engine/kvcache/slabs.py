@@ -5,7 +5,7 @@ __all__ = ['SLAB_BYTES', 'Range', 'HostRange', 'checked', 'CudaRange', 'SlabPool
 
 # %% ../../nbs/22_slabs.ipynb #a007bc4a
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any, Protocol
 
@@ -104,6 +104,7 @@ class SlabPool:
     def __init__(self, device: torch.device, limit_bytes: int, slab_bytes: int = SLAB_BYTES) -> None:
         self.device, self.slab_bytes = device, slab_bytes
         self.capacity, self.used = limit_bytes // slab_bytes, 0
+        self.poll: Callable[[Any], list[Any]] = lambda answer: [answer]
 
     @property
     def free_bytes(self) -> int:
@@ -143,6 +144,8 @@ class Arena:
         while self.mapped < end and self.range.map(self.mapped):
             self.mapped += 1
             pool.used += 1
+        if more > 0:
+            self.shrink(min(pool.poll(self.mapped)) * pool.slab_bytes)
         return self.mapped * pool.slab_bytes
 
     def shrink(self, size: int = 0) -> None:

@@ -245,7 +245,8 @@ def sparse_decoder(kit: Kit, names: tuple[str, str, str, str], rescale: bool, **
         )
     for index in range(config.layers):
         name = f"model.layers.{index}"
-        mlp = Experts(kit, name, names, rescale) if index in config.expert_layers else MLP(kit, f"{name}.mlp")
+        sparse = kit.experts or Experts
+        mlp = sparse(kit, name, names, rescale) if index in config.expert_layers else MLP(kit, f"{name}.mlp")
         blocks.append(Block(kit, name, Attention(kit, f"{name}.self_attn", **attention), mlp))
     return Decoder(kit, blocks)
 

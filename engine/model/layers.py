@@ -7,6 +7,7 @@ __all__ = ['unloaded', 'Weight', 'Linear', 'Kit', 'Attention', 'MLP', 'Block', '
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,11 @@ from ..kvcache.pages import LayerGroup
 from ..ops.reference import Batch, HeadNorm, Ops
 
 # %% ../../nbs/26_layers.ipynb #6efc47d5
-def unloaded(*shape: int) -> nn.Parameter:
-    """A parameter with a shape and no memory. The loader gives it a place and a value."""
-    return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
+def unloaded(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
+    """A parameter with a shape and no memory. The loader gives it a place, a value, and a type if it has none."""
+    parameter = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
+    vars(parameter)["own_dtype"] = dtype
+    return parameter
 
 
 class Weight(nn.Module):
@@ -36,12 +39,14 @@ class Weight(nn.Module):
 class Linear(nn.Module):
     """One or more of the checkpoint's matrices, stacked, so that a single product does the work of all."""
 
+    grain = (1, 1)  # it can be cut at multiples of this many outputs, and of this many inputs
+
     def __init__(self, ops: Ops, inputs: int, sources: dict[str, int], bias: bool) -> None:
         super().__init__()
-        self.ops, self.sources, outputs = ops, sources, sum(sources.values())
-        self.weight, self.bias = unloaded(outputs, inputs), unloaded(outputs) if bias else None
+        self.ops, self.sources, self.inputs, self.outputs = ops, sources, inputs, sum(sources.values())
+        self.weight, self.bias = unloaded(self.outputs, inputs), unloaded(self.outputs) if bias else None
 
-    def targets(self) -> dict[str, Tensor]:
+    def targets(self) -> dict[str, Any]:
         """Where each of the checkpoint's tensors goes: a slice of the stack."""
         return {
             f"{source}.{kind}": part
@@ -61,6 +66,7 @@ class Kit:
     ops: Ops
     linear: Callable[[Ops, int, dict[str, int], bool], nn.Module] = Linear
     args: EngineArgs | None = None  # what the user asked for, which the loader adds
+    experts: Callable[..., nn.Module] | None = None  # the same as `linear`, for layers that have many MLPs
 
 # %% ../../nbs/26_layers.ipynb #11af90f0
 class Attention(nn.Module):
@@ -155,6 +161,7 @@ class Decoder(nn.Module):
         self.blocks, self.group = nn.ModuleList(blocks), LayerGroup.of(config)
         self.norm = Weight("model.norm", config.hidden_size)
         self.head = None if config.tied_embeddings else Weight("lm_head", config.vocab_size, config.hidden_size)
+        self.taps: dict[int, Callable[[Tensor, Tensor | None, Batch], None]] = {}  # by layer: who is shown its input
 
     def embed(self, tokens: Tensor) -> Tensor:
         """(tokens,) to (tokens, hidden)."""
@@ -164,7 +171,9 @@ class Decoder(nn.Module):
         """The hidden state after each token, or after those of the narrow tiles `only`. `cache` has every layer."""
         residual = None
         layers = zip(self.blocks, self.ropes(), self.group.views(cache, batch), strict=True)
-        for block, rope, (layer_cache, batch) in layers:
+        for index, (block, rope, (layer_cache, batch)) in enumerate(layers):
+            if index in self.taps:
+                self.taps[index](x, residual, batch)
             if only is not None and block is self.blocks[-1]:
                 batch = replace(batch, narrow=only, wide=batch.wide[:0], kept=only[:, 0], shared=None, skips=None)
             x, residual = block(x, residual, rope, layer_cache, batch)

@@ -148,7 +148,8 @@ class Guest:
     @property
     def arenas(self) -> list[Arena]:
         """Those that go when it is parked."""
-        return [arena for arena in self.region.arenas if arena.mapped and arena is not self.cache.arena]
+        found = [arena for arena in self.region.arenas if arena.mapped and arena is not self.cache.arena]
+        return sorted(found, key=lambda arena: arena.size)  # a set has no order, and ranks need the same one
 
     @property
     def idle_slabs(self) -> int:

@@ -27,6 +27,7 @@ from torch import Tensor
 from ..config import ConfigError, EngineArgs, log
 from ..device import Device, memory_limit
 from ..kvcache.slabs import Arena, HostRange, Range, SlabPool
+from ..model import loader
 from ..model.layers import Decoder, Kit
 from ..model.loader import build_model, checkpoint_files, give_memory, invent_weights, load_model, targets_of
 from .config import GIB
@@ -57,15 +58,17 @@ class Source:
 
 def find_source(args: EngineArgs, kit: Kit, dtype: torch.dtype, device: Device) -> Source:
     """Work out a model's key. Its files are downloaded if need be, and none is opened."""
-    tensors, config = stored_tensors(build_model(args, kit)), kit.config
-    facts: list[object] = [dtype, [(name, *tensor.shape) for name, tensor in tensors.items()]]
+    model, config = build_model(args, kit), kit.config
+    tensors = stored_tensors(model) | loader.typed_parameters(model, dtype)
+    facts: list[object] = [dtype, args.quantization, getattr(config, "rank", 0)]
+    facts += [(name, tensor.dtype, *tensor.shape) for name, tensor in tensors.items()]
     facts.append((config.whole_hf or config.hf).to_json_string(use_diff=False))
     if args.load_format == "dummy":
         facts += [args.seed or 0, device.torch.type]
     else:
         files = [Path(name).resolve() for name in checkpoint_files(args)]
         facts += [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    size = sum(tensor.numel() for tensor in tensors.values()) * dtype.itemsize
+    size = sum(tensor.nbytes for tensor in tensors.values())
     return Source(args, kit, dtype, hashlib.sha256(repr(facts).encode()).hexdigest(), size)
 
 # %% ../../nbs/75_weights.ipynb #ea11cee3

@@ -258,7 +258,7 @@ def run_offline(
         raise ConfigError(f"max_concurrency must be at least 1, not {max_concurrency}.")
     whole = RequestOutputKind.FINAL_ONLY
     params = SamplingParams(temperature=temperature, top_p=top_p, ignore_eos=ignore_eos, output_kind=whole)
-    engine.core.loop.ledger.forget()  # but keep the memory behind the pages, as a server that has run for a while has
+    engine.core.reset_prefix_cache(shrink=False)  # keep the memory, as a server that has run for a while has
     run = OfflineRun(engine, jobs, params, max_concurrency or len(jobs))
     try:
         gc.disable()  # as `generate` does

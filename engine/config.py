@@ -393,8 +393,6 @@ def load_model_config(args: EngineArgs) -> ModelConfig:
     hf = whole.get_text_config()
     if getattr(hf, "is_heterogeneous", False):
         raise ConfigError(f"{architecture_of(whole)} is not supported: its layers differ in shape. Use another model.")
-    if getattr(whole, "quantization_config", None):
-        raise ConfigError(f"{args.model!r} is quantized, which is not supported. Use its 16-bit checkpoint.")
     try:
         shape = {
             "vocab_size": hf.vocab_size,

@@ -261,10 +261,8 @@ def test_an_unsupported_family_is_refused_without_a_guess(tmp_path, family):
     assert "Did you mean" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "config", [{"model_type": "homemade"}, {"model_type": None}, {"quantization_config": {"quant_method": "awq"}}]
-)
-def test_unknown_and_quantized_models_are_refused(load, config):
+@pytest.mark.parametrize("config", [{"model_type": "homemade"}, {"model_type": None}])
+def test_unknown_models_are_refused(load, config):
     with pytest.raises(ConfigError, match="is not supported. Use"):
         load(config)
 

@@ -174,7 +174,7 @@ LONGROPE = {"rope_type": "longrope", "factor": 2.0, "short_factor": [1.0] * 8, "
         ({"rope_scaling": {"type": "linear", "factor": 0.0}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": "4"}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": None}}, "factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes' is not supported"),
     ],
 )
 def test_what_would_be_computed_wrongly_is_refused(changes, message):

@@ -85,14 +85,14 @@ class Budget:
         return self.pages // self.limits.tables * PAGE
 
 
-def skeleton(args: EngineArgs, config: ModelConfig) -> tuple[Any, int]:
-    """A model that has shapes and no memory, and how many weights it would hold."""
+def skeleton(args: EngineArgs, config: ModelConfig, dtype: Any) -> tuple[Any, int]:
+    """A model that has shapes and no memory, and how many bytes its weights would take."""
     from engine.model.layers import Kit
-    from engine.model.loader import build_model
+    from engine.model.loader import build_model, typed_parameters
     from engine.ops.reference import TorchOps
 
     model = build_model(args, Kit(config, TorchOps()))
-    return model, sum(like.numel() for like in model.parameters())
+    return model, sum(like.nbytes for like in typed_parameters(model, dtype).values())
 
 
 def budget(args: EngineArgs, device: "Device") -> Budget:
@@ -104,9 +104,9 @@ def budget(args: EngineArgs, device: "Device") -> Budget:
     config, slabs = load_model_config(args), device.slabs
     group, dtype = LayerGroup.of(config), device.choose_dtype(args.dtype, config.dtype)
     limits = replace(choose_limits(args, config, device.is_gpu), tables=group.tables)
-    model, count = skeleton(args, config)
+    model, size = skeleton(args, config, dtype)
     tables = sum(table.nbytes for table in constants_of(model, limits.context).values())
-    weights = slabs.slabs_for(count * dtype.itemsize + tables) * slabs.slab_bytes
+    weights = slabs.slabs_for(size + tables) * slabs.slab_bytes
     working = working_bytes(config, limits, dtype) + adapter_bytes(args, config, dtype)
     page = group.page_bytes(dtype.itemsize)
     plan = Budget(slabs.free_bytes, weights, working, page, 0, limits, str(dtype).removeprefix("torch."))
@@ -182,10 +182,11 @@ def examine_pool(config: PoolConfig) -> Iterator[tuple[str, str]]:
             with naming(entry):
                 model = load_model_config(args := config.engine_args(entry))
                 dtype = device.choose_dtype(args.dtype, model.dtype)
-                needs = needs_of(args, model, dtype, size := skeleton(args, model)[1] * dtype.itemsize, device.is_gpu)
+                needs = needs_of(args, model, dtype, size := skeleton(args, model, dtype)[1], device.is_gpu)
             check_room(entry.name, needs, entry.pinned, house, config.server.cuda_graph)
             if entry in config.startup:
-                images[args.model, args.revision, dtype, args.load_format == "dummy" and (args.seed or 0)] = size
+                invented = args.load_format == "dummy" and (args.seed or 0)
+                images[args.model, args.revision, dtype, args.quantization, invented] = size
                 together, borrowed = together + sum(needs.arenas), max(borrowed, needs.activations)
                 if len(seats) == 1:
                     house.guests[entry.name] = cast(Any, SimpleNamespace(needs=needs, pinned=entry.pinned))

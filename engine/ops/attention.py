@@ -22,17 +22,22 @@ from .reference import Batch
 def attend(
     mixed, top, total, q, head_cache, pages, positions, begin, end, scale,
     MASKED: tl.constexpr, KEYS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    WINDOW: tl.constexpr = 0, CAP: tl.constexpr = 0,
+    WINDOW: tl.constexpr = 0, CAP: tl.constexpr = 0, oldest=None,
 ):  # fmt: skip
     """Fold the keys from `begin` to `end` into a running softmax. Unless MASKED, every query sees them all."""
     dims = tl.arange(0, q.shape[1])[None, :]
+    if head_cache.dtype.element_ty.is_fp8() and q.dtype.is_bf16():  # the card widens 8 bits to float16 fastest
+        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
     for start in range(begin, end, KEYS):
         keys = start + tl.arange(0, KEYS)
         exists = (keys < end) | (not MASKED)
+        if oldest is not None:
+            exists &= keys >= oldest
         page = tl.load(pages + keys // PAGE, exists, 0).to(tl.int64)
         places = head_cache + (page * PAGE_STRIDE + (keys % PAGE) * DIM)[:, None] + dims
         inside = exists[:, None] & ((dims < DIM) | (q.shape[1] == DIM))
-        scores = tl.dot(q, tl.trans(tl.load(places, inside, 0.0)), input_precision="ieee")  # (queries, KEYS)
+        block = tl.load(places, inside, 0.0).to(q.dtype)
+        scores = tl.dot(q, tl.trans(block), input_precision="ieee")  # (queries, KEYS)
         if CAP > 0:  # CAP * tanh(score / CAP), with `scale` put on and taken off again
             scores = (1 - 2 / (1 + tl.exp2(scores * (2 * scale / CAP)))) * (CAP * 1.4426950408889634 / scale)
         if MASKED:
@@ -41,7 +46,7 @@ def attend(
             scores = tl.where(keys[None, :] > positions[:, None] - WINDOW, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=1) * scale)
         weights, shrink = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-        values = tl.load(places + PAGE * DIM, inside, 0.0)  # not just weighted by 0: stale memory may hold NaN
+        values = tl.load(places + PAGE * DIM, inside, 0.0).to(q.dtype)  # not just weighted by 0: it may be NaN
         mixed = tl.dot(weights.to(values.dtype), values, mixed * shrink[:, None], input_precision="ieee")
         top, total = new_top, total * shrink + tl.sum(weights, axis=1)
     return mixed, top, total

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['HAS_TRITON', 'take_turn', 'early', 'swiglu_kernel', 'swiglu', 'power_of_two', 'add_rmsnorm_kernel', 'add_rmsnorm',
-           'rotate_heads', 'rope_and_cache_kernel', 'rope_and_cache', 'tl', 'triton']
+           'fit', 'rotate_heads', 'rope_and_cache_kernel', 'rope_and_cache', 'tl', 'triton']
 
 # %% ../../nbs/30_kernels.ipynb #1e7d763b
 from functools import lru_cache
@@ -92,6 +92,15 @@ def add_rmsnorm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) 
 
 # %% ../../nbs/30_kernels.ipynb #e28c8367
 @triton.jit
+def fit(x, target):
+    """`x`, within the range of what `target` points to if that has only 8 bits."""
+    if target.dtype.element_ty.is_fp8():
+        LARGEST: tl.constexpr = 57344.0 if target.dtype.element_ty.is_fp8e5() else 448.0
+        x = tl.clamp(x.to(tl.float32), -LARGEST, LARGEST)
+    return x
+
+
+@triton.jit
 def rotate_heads(
     source, target, angles, norm, eps, heads,
     COUNT: tl.constexpr, STRIDE: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr, TURNED: tl.constexpr,
@@ -110,8 +119,8 @@ def rotate_heads(
         scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1, keep_dims=True) / DIM + eps)
         a *= scale * tl.load(norm + first, in_head).to(tl.float32)
         b *= scale * tl.load(norm + second, in_head).to(tl.float32)
-    tl.store(target + heads * STRIDE + first, a * cos - b * sin, inside)
-    tl.store(target + heads * STRIDE + second, b * cos + a * sin, inside)
+    tl.store(target + heads * STRIDE + first, fit(a * cos - b * sin, target), inside)
+    tl.store(target + heads * STRIDE + second, fit(b * cos + a * sin, target), inside)
 
 # %% ../../nbs/30_kernels.ipynb #4c4bb4e6
 @triton.jit
@@ -140,7 +149,7 @@ def rope_and_cache_kernel(
         values = tl.load(source + (HEADS + KV_HEADS + heads) * DIM + dims, inside)
         keys = source + HEADS * DIM
         rotate_heads(keys, slot, angles, key_norm, eps, heads, KV_HEADS, 2 * PAGE * DIM, DIM, HALF, TURNED)
-        tl.store(slot + (2 * heads + 1) * PAGE * DIM + dims, values, inside)
+        tl.store(slot + (2 * heads + 1) * PAGE * DIM + dims, fit(values, cache), inside)
 
 
 def rope_and_cache(qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch, norm: HeadNorm | None) -> Tensor:

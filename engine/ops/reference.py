@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['Tile', 'GATHERED_KEYS', 'FEW_TOKENS', 'plan_tiles', 'Batch', 'HeadNorm', 'Ops', 'rmsnorm', 'add_rmsnorm', 'swiglu',
-           'geglu', 'rotate', 'rope_and_cache', 'Gather', 'bunch_tiles', 'plan_gather', 'mix', 'attention', 'linear',
-           'TorchOps']
+           'geglu', 'rotate', 'fit', 'rope_and_cache', 'Gather', 'bunch_tiles', 'plan_gather', 'mix', 'attention',
+           'linear', 'TorchOps']
 
 # %% ../../nbs/25_reference.ipynb #f354e59b
 from dataclasses import dataclass, field
@@ -130,6 +130,11 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
 # %% ../../nbs/25_reference.ipynb #ee763b88
+def fit(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` as a cache of this type holds it. A number that is too large becomes the largest there is."""
+    return x if x.dtype == dtype else x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
 def rope_and_cache(qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch, norm: HeadNorm | None) -> Tensor:
     """Rotate queries and keys, store keys and values, and return the queries."""
     kv_heads, head_dim = cache.shape[1], cache.shape[-1]
@@ -141,7 +146,7 @@ def rope_and_cache(qkv: Tensor, rope: Tensor, cache: Tensor, batch: Batch, norm:
     angles = rope.index_select(0, batch.positions) if batch.angles is None else batch.angles
     queries, keys = rotate(both, angles).split_with_sizes(sizes, dim=1)
     pages, places = batch.slots
-    cache[pages, :, :, places] = torch.stack([keys, values], dim=2)
+    cache[pages, :, :, places] = fit(torch.stack([keys, values], dim=2), cache.dtype)
     return queries
 
 # %% ../../nbs/25_reference.ipynb #907486ea
@@ -199,7 +204,7 @@ def attention(queries: Tensor, cache: Tensor, batch: Batch, scale: float, window
     out, kv_heads = queries.new_zeros(queries.shape), cache.shape[1]
     by_head = cache.permute(2, 1, 0, 3, 4)  # a view: (K or V, kv head, page, token, dim)
     for tokens, pages, visible, unseen in batch.gathers[window]:
-        gathered = by_head.index_select(2, pages).flatten(2, 3).index_fill_(2, unseen, 0)
+        gathered = by_head.index_select(2, pages).to(queries.dtype).flatten(2, 3).index_fill_(2, unseen, 0)
         keys, values = gathered.unflatten(2, (len(tokens), -1)).transpose(1, 2)  # (tiles, kv_heads, keys, head_dim)
         if tokens.shape[1] == 1:
             grouped = queries.index_select(0, tokens[:, 0]).unflatten(1, (kv_heads, -1))

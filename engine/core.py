@@ -23,7 +23,7 @@ from .kvcache.slabs import Arena, SlabPool
 from .logits import SLICE
 from .model.layers import Decoder, Kit
 from .model.loader import load_model
-from .ops.backends import choose_ops
+from .ops.backends import cache_dtype, choose_ops
 from .registry import FEATURES, GRAMMARS, POLICIES, SECOND_MODELS, SPECULATION, WINDOWS
 from .requests import Request, Stats, Update, check_request
 from .runner.rows import Tiler, row_tables
@@ -184,7 +184,8 @@ class Tuned(Protocol):
 def build_runner(args: EngineArgs, model: Decoder, cache: KVCache, limits: Limits, device: Device) -> Runner:
     """A runner with the best tiler that the back end offers."""
     ops, config = model.ops, model.config
-    tiler = Tiler(limits, ops.tile_tokens(config.heads // config.kv_heads, config.head_dim, cache.tensor.dtype))
+    dtype = device.choose_dtype(args.dtype, config.dtype)
+    tiler = Tiler(limits, ops.tile_tokens(config.heads // config.kv_heads, config.head_dim, dtype))
     if isinstance(ops, Tuned) and args.enable_prefix_caching and not (args.disable_cascade_attn or config.windows):
         tiler = ops.tiler(limits, tiler.tile_tokens)
     usual = SPECULATION.get("runner") if args.speculative_config else Runner
@@ -208,23 +209,23 @@ def assemble(
     args: EngineArgs, config: ModelConfig, device: Device, load: Load, cleanup: ExitStack
 ) -> tuple[Loop, Arena]:
     """Load the weights, and size the cache from what is left. `cleanup` learns how to undo each."""
-    limits, ops = choose_limits(args, config, device.is_gpu), choose_ops(args.ops, device)
+    limits, ops = choose_limits(args, config, device.is_gpu), choose_ops(args.ops, device, args.deterministic)
     dtype, group = device.choose_dtype(args.dtype, config.dtype), LayerGroup.of(config)
-    limits = replace(limits, tables=group.tables)
+    limits, kv_dtype = replace(limits, tables=group.tables), cache_dtype(args, dtype, device)
     POLICIES.get(args.scheduling_policy)  # a misspelt name should not cost a load
     if args.speculative_config:
         SPECULATION.get("options")(args)
     room = second_model(args, config, limits, dtype)
-    group = room.widen(group, dtype.itemsize)
+    group = room.widen(group, kv_dtype.itemsize)
     model, weights = load(args, Kit(config, ops), device.slabs, dtype, limits.context)
     cleanup.callback(weights.shrink)
     working = working_bytes(config, limits, dtype) + adapter_bytes(args, config, dtype)
     working += sum(map(device.slabs.slabs_for, room.arenas)) * device.slabs.slab_bytes
-    pages = count_pages(args, device, group.page_bytes(dtype.itemsize), working)
+    pages = count_pages(args, device, group.page_bytes(kv_dtype.itemsize), working)
     if (longest := group.longest(pages, limits)) < limits.context:
         log.warning("The KV cache holds %d tokens, so the context is lowered from %d.", longest, limits.context)
         limits = replace(limits, context=longest)
-    cache = KVCache(group, pages, dtype, device)
+    cache = KVCache(group, pages, kv_dtype, device)
     cleanup.callback(cache.arena.shrink)
     runner = build_runner(args, model, cache, limits, device)
     cleanup.callback(runner.close)
@@ -235,7 +236,8 @@ def features(args: EngineArgs, model: Decoder) -> list[Callable[["Core"], None]]
     """What this model and these options add to a plain core."""
     own = [WINDOWS.get("attach")] if model.config.windows else []
     own += [model.attach] if hasattr(model, "attach") else []
-    return [*own, *(FEATURES.get(option) for option in FEATURES.parts if getattr(args, option))]
+    asked = [option for option in FEATURES.parts if getattr(args, option) and getattr(args, option) != "auto"]
+    return [*own, *map(FEATURES.get, asked)]
 
 # %% ../nbs/37_core.ipynb #4201efef
 class Core:
@@ -255,7 +257,8 @@ class Core:
             self.cleanup = cleanup.pop_all()
         log.info(
             "%s runs on %s in %s with %s, %d CUDA graphs, and a KV cache of up to %d tokens.",
-            args.model, self.device.torch, loop.cache.tensor.dtype, type(runner.model.ops).__name__,
+            args.model, self.device.torch, self.device.choose_dtype(args.dtype, self.model_config.dtype),
+            type(runner.model.ops).__name__,
             len(runner.graphs.recorded | runner.graphs.postponed), loop.cache.pages // self.limits.tables * PAGE,
         )  # fmt: skip
 

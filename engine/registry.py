@@ -84,6 +84,7 @@ OPS = Registry(
         "torch": "engine.ops.reference:TorchOps",
         "triton": "engine.ops.fast:FastOps",
         "triton-plain": "engine.ops.backends:TritonOps",
+        "triton-exact": "engine.ops.exact:ExactOps",
     },
 )
 READERS = Registry(  # by architecture: the front end's help for a model that takes or gives more than text
@@ -114,7 +115,9 @@ FEATURES = Registry(  # each is named after the option that turns it on, and is 
     {
         "kv_offloading_size": "engine.kvcache.offload:offload",
         "enable_lora": "engine.adapters:attach",
+        "kv_cache_dtype": "engine.kvcache.scales:attach",
         "speculative_config": "engine.speculation.verifier:attach",
+        "deterministic": "engine.ops.exact:attach",
     },
 )
 SPECULATION = Registry(  # what a core that guesses tokens ahead needs

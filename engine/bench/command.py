@@ -128,7 +128,10 @@ def describe(llm: "LLM") -> dict[str, Any]:
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} ({platform.machine()})"
     libraries = [name for name in ("engine", "torch", "triton", "transformers") if find_spec(name)]
     versions = {name: str(resolve_name(f"{name}:__version__")) for name in libraries}
-    chosen = asdict(core.limits) | {"pages": core.stats().pages_total, "dtype": str(core.loop.cache.tensor.dtype)}
+    chosen = asdict(core.limits) | {
+        "pages": core.stats().pages_total,
+        "dtype": str(core.device.choose_dtype(core.args.dtype, core.model_config.dtype)),
+    }
     return {
         "card": card,
         "versions": versions | {"cuda": torch.version.cuda, "python": platform.python_version()},

@@ -100,6 +100,7 @@ def budget(args: EngineArgs, device: "Device") -> Budget:
     from engine.core import adapter_bytes, count_pages, working_bytes
     from engine.kvcache.pages import LayerGroup
     from engine.model.loader import constants_of
+    from engine.ops.backends import cache_dtype
 
     config, slabs = load_model_config(args), device.slabs
     group, dtype = LayerGroup.of(config), device.choose_dtype(args.dtype, config.dtype)
@@ -108,7 +109,7 @@ def budget(args: EngineArgs, device: "Device") -> Budget:
     tables = sum(table.nbytes for table in constants_of(model, limits.context).values())
     weights = slabs.slabs_for(size + tables) * slabs.slab_bytes
     working = working_bytes(config, limits, dtype) + adapter_bytes(args, config, dtype)
-    page = group.page_bytes(dtype.itemsize)
+    page = group.page_bytes(cache_dtype(args, dtype, device).itemsize)
     plan = Budget(slabs.free_bytes, weights, working, page, 0, limits, str(dtype).removeprefix("torch."))
     try:
         pages = count_pages(args, device, page, weights + working)

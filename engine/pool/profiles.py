@@ -224,6 +224,8 @@ def estimate_profile(config: PoolConfig, device_name: str, entry: ModelEntry) ->
     model, (hardware, link) = load_model_config(args), hardware_of(config, device_name)
     itemsize = 4 if args.dtype in ("float32", "float") or (args.dtype, device_name) == ("auto", "cpu") else 2
     profile = estimate(model, hardware, link, itemsize)
+    if args.kv_cache_dtype.startswith("fp8"):
+        profile = replace(profile, token_bytes=model.kv_per_token, token_seconds=profile.token_seconds / itemsize)
     if not entry.params:
         return profile
     share = entry.params * GIB / model.parameters

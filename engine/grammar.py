@@ -47,7 +47,7 @@ class Vocabulary:
     """The bytes of every token that the model can produce, and llguidance's tree of them."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> None:
-        added = tokenizer.hf.added_tokens_decoder
+        self.tokenizer, added = tokenizer, tokenizer.hf.added_tokens_decoder
         self.pieces = [spell(tokenizer.hf, token, token in added) for token in range(size)]
         special = ends | {token for token, entry in added.items() if entry.special and token < size}
         described = SimpleNamespace(

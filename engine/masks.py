@@ -82,7 +82,7 @@ class Compiler:
             return pool.submit(lambda: compile_grammar(vocabulary.result(), lark, after))
 
         self.pool = pool = ThreadPoolExecutor(4, "engine-grammar")
-        vocabulary = pool.submit(set_up)
+        self.vocabulary = vocabulary = pool.submit(set_up)
         self.submit = functools.lru_cache(CACHED_GRAMMARS)(submit)
 
 # %% ../nbs/45_masks.ipynb #8a9d5721
@@ -101,7 +101,7 @@ class Guide:
         device, kernels = runner.passes.logits.device, isinstance(runner.model.ops, TritonOps)
         self.scheduler, self.apply = scheduler, mask_in_triton if kernels else mask_in_torch
         self.compiler = Compiler(args, config, device if kernels and device.type == "cuda" else None)
-        self.threads = LLExecutor()
+        self.threads, self.poll = LLExecutor(), runner.graphs.device.poll
         self.held: dict[str, Held] = {}
         self.cursors: dict[str, Cursor] = {}
         runner.processors.append(LogitProcessor(self.wants, self.mask))
@@ -119,8 +119,9 @@ class Guide:
         """Hand over the requests whose grammars are ready, and return an error for each whose grammar failed."""
         if idle:
             wait({held.compiled for held in self.held.values()}, 0.005, FIRST_COMPLETED)
-        failed = []
-        for request, arrival, compiled in [held for held in self.held.values() if held.compiled.done()]:
+        failed, waiting = [], list(self.held.values())
+        votes = self.poll([held.compiled.done() for held in waiting]) if waiting else []  # ranks must admit alike
+        for request, arrival, compiled in [held for held, *done in zip(waiting, *votes, strict=True) if all(done)]:
             del self.held[request.id]
             if error := compiled.exception():
                 failed.append(self.fail(request.id, str(error)))

@@ -24,7 +24,7 @@ from ..scheduler.scheduler import StepPlan, StepResult
 # %% ../../nbs/36_runner.ipynb #83c1c918
 def write_logits(model: Decoder, hidden: Tensor, out: Tensor) -> None:
     """Fill `out`, which is float32, with the logits of these hidden states."""
-    if hidden.is_cuda and hidden.itemsize == 2 and type(model).logits is Decoder.logits:
+    if hidden.is_cuda and hidden.itemsize == 2 and getattr(model.logits, "__func__", None) is Decoder.logits:
         torch.mm(hidden, (model.head or model.embedding).weight.T, out_dtype=torch.float32, out=out)
     else:
         out.copy_(model.logits(hidden))
@@ -43,6 +43,7 @@ class Passes:
         self.arena, placed = place(device.slabs, wanted, "the logits")
         self.logits, self.sampled = placed["logits"], placed["sampled"]
         self.embed: Callable[[Tensor, Batch], Tensor] = lambda tokens, batch: model.embed(tokens)
+        self.advance = advance
 
     def forward(self, shape: Shape, every_token: bool = False) -> Tensor:
         """Run the model and keep the logits of each chunk's last token. Return the hidden states that were made."""
@@ -59,7 +60,7 @@ class Passes:
         rows, positions = read_seats(self.board, seats)
         knobs = self.board.tables["knobs"].index_select(0, rows)
         self.sampled[:seats] = self.model.ops.sample(self.logits[:seats], knobs, positions)
-        advance(self.board, rows, positions, self.sampled[:seats])
+        self.advance(self.board, rows, positions, self.sampled[:seats])
 
 # %% ../../nbs/36_runner.ipynb #b5182be1
 @dataclass

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..config import Limits
 from ..device import Device, download, upload
 from ..kvcache.slabs import place
-from ..logits import PROCESSORS, History, LogitProcessor, PendingScores, score, score_prompt
+from ..logits import PROCESSORS, History, LogitProcessor, PendingScores, Weigh, score, score_prompt, weigh
 from ..model.layers import Decoder
 from ..ops.reference import Batch
 from .graphs import Graphs, graph_shapes, seat_sizes, smallest_fit
@@ -95,7 +95,7 @@ def process_logits(passes: Passes, plan: StepPlan, processor: LogitProcessor) ->
         passes.logits[seats] = logits
 
 
-def prompt_scores(model: Decoder, plan: StepPlan, hidden: Tensor) -> dict[int, PendingScores]:
+def prompt_scores(model: Decoder, plan: StepPlan, hidden: Tensor, weigh: Weigh = weigh) -> dict[int, PendingScores]:
     """Queue the scores of the prompt tokens that follow this step's, for the chunks that want them."""
     pending: dict[int, PendingScores] = {}
     first = 0
@@ -104,7 +104,7 @@ def prompt_scores(model: Decoder, plan: StepPlan, hidden: Tensor) -> dict[int, P
             request, skip = chunk.request, max(0, chunk.request.score_from - 1 - chunk.start)
             following = request.prompt[chunk.start + 1 + skip : chunk.start + 1 + chunk.count]
             states, count = hidden[first + skip : first + skip + len(following)], request.prompt_logprobs or 0
-            pending[index] = score_prompt(states, model.logits, following, count) if following else list
+            pending[index] = score_prompt(states, model.logits, following, count, weigh) if following else list
         first += chunk.count
     return pending
 
@@ -116,6 +116,7 @@ class Runner:
         self.model, self.limits, self.processors = model, limits, list(PROCESSORS)
         self.passes, self.graphs, self.tiler = Passes(model, cache, limits, device), Graphs(device), tiler
         self.shapes: list[Shape] = []  # those that steps are padded to
+        self.weigh: Weigh = weigh
         self.before: list[Callable[[StepPlan], None]] = []
         self.unusual: Callable[[StepPlan], bool] = lambda plan: False  # a step that no recording could do
 
@@ -131,7 +132,7 @@ class Runner:
             prepare(plan)
         if needs_hidden:
             hidden = self.passes.forward(shape, every_token=True)
-            return Flight(plan, shape.seats, prompt_scores=prompt_scores(self.model, plan, hidden))
+            return Flight(plan, shape.seats, prompt_scores=prompt_scores(self.model, plan, hidden, self.weigh))
         self.graphs.run(shape, partial(self.passes.forward, shape))
         return Flight(plan, shape.seats)
 
@@ -147,7 +148,8 @@ class Runner:
         self.graphs.run(flight.seats, partial(passes.sample, flight.seats))
         flight.tokens = download(passes.sampled[: len(chunks)])
         if wanted:
-            flight.scored, flight.scores = list(wanted), score(raw, passes.sampled[seats], list(wanted.values()))
+            flight.scored = list(wanted)
+            flight.scores = score(raw, passes.sampled[seats], list(wanted.values()), self.weigh)
 
     def warm_up(self, record: bool) -> None:
         """Run steps of pure padding, so that no request waits for a compiler, and record the small ones."""

@@ -84,8 +84,8 @@ def test_a_card_that_runs_out_early_stops_the_growth(card):
     arena = Arena(pool, 8 * SLAB)
     assert arena.grow(5 * SLAB) == 3 * SLAB and pool.used == 3
     assert [call.args[0] - (1 << 40) for call in driver.cuMemMap.call_args_list] == [0, SLAB, 2 * SLAB]
-    assert [call.args[0] for call in driver.cuMemRelease.call_args_list] == [101, 102, 103]
     arena.shrink()
+    assert [call.args[0] for call in driver.cuMemRelease.call_args_list] == [101, 102, 103]
 
 
 def test_weights_that_the_card_cannot_hold_are_unmapped_again(card):
@@ -101,7 +101,28 @@ def test_unmapping_waits_for_the_card_and_comes_before_freeing_the_addresses(car
     arena.grow(2 * SLAB)
     driver.reset_mock()
     del arena
-    assert [call[0] for call in driver.method_calls] == ["synchronize", "cuMemUnmap", "cuMemUnmap", "cuMemAddressFree"]
+    calls = [call[0] for call in driver.method_calls]
+    assert calls == ["synchronize", *["cuMemUnmap", "cuMemRelease"] * 2, "cuMemAddressFree"]
+
+
+@pytest.mark.parametrize(("slabs", "passed", "created"), [(35, 2, [3]), (16, 1, []), (50, 2, [16, 2]), (0, 0, [])])
+def test_a_switch_passes_whole_blocks_on_and_releases_each_block_once(card, slabs, passed, created):
+    driver, pool, handles = card[0], SharedSlabs(torch.device("cuda:0"), 100 << 20), iter(range(1000))
+    driver.cuMemCreate.side_effect, slab = lambda *_: (0, next(handles)), pool.slab_bytes
+    pool.wait, pool.grant, arenas = lambda: None, lambda arena, slabs: slabs, []
+    for start, size in ((1 << 40, 35), (2 << 40, slabs or 35)):
+        pool.region = Region(start, 60 * slab)
+        arenas.append(Arena(pool, size * slab))
+    leaving, coming = arenas
+    leaving.grow(leaving.size)
+    driver.reset_mock()
+    with pool.relay.passing(coming.slabs // 16):
+        leaving.shrink()
+        coming.grow(slabs * slab)  # with none, the newcomer has given up
+    assert sum(call.args[3] < 3 for call in driver.cuMemMap.call_args_list) == passed
+    assert [call.args[0] // slab for call in driver.cuMemCreate.call_args_list] == created
+    coming.shrink()
+    assert sorted(call.args[0] for call in driver.cuMemRelease.call_args_list) == list(range(3 + len(created)))
 
 
 def test_any_other_failure_of_the_driver_is_raised(card):

@@ -62,17 +62,17 @@ class CudaRange:
         self.access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         for location in (self.kind.location, self.access.location):
             location.type, location.id = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, device.index
+        self.handles: dict[int, Any] = {}  # the memory behind each mapped place
         torch.cuda.mem_get_info(device)  # starts the driver
         self.address = int(checked(driver.cuMemAddressReserve(self.size, 0, wish, 0)))  # at `wish`, if that is free
 
     def map(self, index: int, count: int = 1) -> bool:
         """Put a slab of memory at this place, or `count` as one block, unless the card has none left."""
         driver, address, size = self.driver, self.address + index * self.slab_bytes, count * self.slab_bytes
-        created = driver.cuMemCreate(size, self.kind, 0)
-        if created[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        if (handle := self.create(size)) is None:
             return False
-        checked(driver.cuMemMap(address, size, 0, checked(created), 0))
-        checked(driver.cuMemRelease(created[1]))  # the mapping now owns the memory, so unmapping frees it
+        self.handles[index] = handle
+        checked(driver.cuMemMap(address, size, 0, handle, 0))
         checked(driver.cuMemSetAccess(address, size, [self.access], 1))
         return True
 
@@ -81,6 +81,16 @@ class CudaRange:
         for index in range(first, end, count):
             size = min(count, end - index) * self.slab_bytes
             checked(self.driver.cuMemUnmap(self.address + index * self.slab_bytes, size))
+            self.release(self.handles.pop(index), size)
+
+    def create(self, size: int) -> Any:
+        """The driver's handle for some new memory, or None if there is none."""
+        created = self.driver.cuMemCreate(size, self.kind, 0)
+        return None if created[0] == self.driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else checked(created)
+
+    def release(self, handle: Any, size: int) -> None:
+        """Give memory that is no longer mapped back to the driver."""
+        checked(self.driver.cuMemRelease(handle))
 
     def tensor(self) -> Tensor:
         """The whole range, as bytes. torch finds the device from the address, so the first slab must be mapped."""

@@ -6,6 +6,7 @@ Only the folder's config.json is read. The entries have random weights from two 
 """
 
 import argparse
+import gc
 import json
 import random
 import statistics
@@ -120,6 +121,7 @@ def measure(stage: DeviceStage, config: PoolConfig, number: int) -> dict[str, li
 
     for entry in config.models:
         note("deploys", deploy(worker, entry))
+        gc.freeze()  # as an engine's loop does
         if entry is config.models[1]:
             two = card_bytes(stage)[0]
     deployed = card_bytes(stage)[0]

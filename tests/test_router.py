@@ -96,6 +96,25 @@ def test_engine_counts_and_nnodes():
     assert rig.stats["A"].generated_tokens == 100 and rig.stats["A"].computed_tokens < 130
 
 
+def test_a_prompt_goes_to_the_prefill_engine_with_the_fewest_seconds_of_work_not_the_fewest_requests():
+    rig = Rig("A", num_prefill_engines=2, num_decode_engines=1)
+    rig.ask("A", "long", 5, prompt=[1] * 900)
+    for number in range(4):
+        rig.ask("A", f"short{number}", 5, prompt=[number] * 20)
+    assert [rig.where(name) for name in ["long", *(f"short{number}" for number in range(4))]] == [[0]] + [[1]] * 4
+    rig.run(5)
+    assert len(rig.ended) == 5 and not any(each.tokens for each in rig.router.models["A"].replicas.values())
+
+
+def test_a_prompt_waits_behind_others_only_while_that_is_quicker_than_a_switch():
+    rig = Rig("A", num_prefill_engines=2, num_decode_engines=1)
+    rig.fleet.engines[0].load.resident, rig.fleet.engines[1].load.resident = ["A"], []
+    cost = rig.fleet.engines[0].replicas["A"].cost
+    for number in range(count := int(cost.load / (700 * cost.token)) + 2):
+        rig.ask("A", f"r{number}", 5, prompt=[number] * 700)
+    assert count > 3 and [rig.where(f"r{number}") for number in range(count)] == [[0]] * (count - 1) + [[1]]
+
+
 def test_a_handoff_stays_in_its_node_although_another_is_emptier():
     rig = Rig("A", nnodes=2, request_routing_policy="prefix-aware", **PD)
     for number in range(12):

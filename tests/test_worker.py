@@ -230,14 +230,13 @@ def test_times_are_corrected():
     assert batch.step_seconds == pytest.approx(0.02, rel=0.05) and batch.load_seconds == pytest.approx(0.3)
 
 
-def test_the_load_counts_prompts_and_switches():
+def test_the_load_says_who_waits_runs_and_is_resident():
     engine = Engine("AB")
     engine.ask("A", "a")
     engine.run(until=0.1)
     engine.ask("B", "b", prompt=1000)
     load = engine.step().load
     assert (load.batches, load.running, load.resident) == ({"A": 1, "B": 1}, "A", ["A"])
-    assert load.seconds == pytest.approx(0.02 + 0.3 + 0.12, abs=0.01)
 
 
 def test_a_growing_cache_parks_the_idle():

@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['NUMBERS', 'TOTALS', 'CROWD', 'REMEMBERED', 'ROUTING', 'PLACEMENT', 'SPARE_SECONDS', 'Seat', 'Engine', 'Replica',
-           'Model', 'Job', 'added', 'Fleet', 'replicas', 'work', 'page_hashes', 'prefix_aware', 'place', 'release',
-           'remove', 'vacant', 'provide', 'bind', 'send', 'dispatch', 'discard', 'finish', 'fail', 'wanted', 'become',
-           'tend', 'expire', 'outage', 'describe']
+           'Model', 'Job', 'added', 'Fleet', 'replicas', 'work', 'backlog', 'least_outstanding', 'page_hashes',
+           'prefix_aware', 'place', 'release', 'remove', 'vacant', 'provide', 'bind', 'send', 'dispatch', 'discard',
+           'finish', 'fail', 'wanted', 'become', 'tend', 'expire', 'outage', 'describe']
 
 # %% ../../nbs/77b_fleet.ipynb #8ba68618
 import itertools
@@ -17,7 +17,7 @@ from typing import Any, Literal
 from ..async_llm import Report
 from ..config import PAGE, Limits
 from .config import ModelEntry, PoolConfig
-from .messages import Failure, Load, Move, Order, Parcel, Role
+from .messages import Cost, Failure, Load, Move, Order, Parcel, Role
 from ..requests import Request, Stats, Update
 
 # %% ../../nbs/77b_fleet.ipynb #8bb9f533
@@ -60,6 +60,8 @@ class Replica:
     state: Literal["loading", "ready", "draining", "failed"] = "loading"
     failure: Failure | None = None
     jobs: dict[str, "Job"] = field(default_factory=dict)
+    tokens: int = 0  # in the prompts of its jobs
+    cost: Cost = field(default_factory=Cost)
     calls: set[int] = field(default_factory=set)  # those that it has yet to answer
     stats: Stats = field(default_factory=Stats)
     chosen: int = 0  # when it was last given a request
@@ -158,6 +160,19 @@ def work(replica: Replica) -> int:
     return replica.engine.requests + (0 if at_hand else CROWD)
 
 
+def backlog(replica: Replica) -> float:
+    """The seconds of prompts and of switches that a new request would wait for on a prefill engine."""
+    engine = replica.engine
+    busy = [each for each in engine.replicas.values() if each.jobs or each is replica]
+    loads = sum(each.cost.load for each in busy if each.model.entry.name not in engine.load.resident)
+    return loads + sum(each.tokens * each.cost.token for each in busy)
+
+
+def least_outstanding(choices: list[Replica], request: Request) -> Replica:
+    """The replica whose engine has least to do."""
+    return min(choices, key=backlog if choices[0].engine.seat.role == "prefill" else work)
+
+
 def page_hashes(request: Request) -> list[int]:
     """For each full page of a prompt, a number that stands for the prompt up to that page's end."""
     pages, root = zip(*[iter(request.prompt)] * PAGE, strict=False), hash((request.cache_salt, request.adapter))
@@ -177,7 +192,7 @@ def prefix_aware(choices: list[Replica], request: Request) -> Replica:
 
 
 ROUTING: dict[str, Callable[[list[Replica], Request], Replica]] = {
-    "least-outstanding": lambda choices, request: min(choices, key=work),
+    "least-outstanding": least_outstanding,
     "round-robin": lambda choices, request: min(choices, key=lambda replica: replica.chosen),
     "prefix-aware": prefix_aware,
 }
@@ -244,9 +259,11 @@ def bind(job: Job, replica: Replica | None, now: float) -> None:
     name, model = job.request.id, job.model
     if old := job.replica:
         del old.jobs[name]
+        old.tokens -= len(job.request.prompt)
         old.engine.requests, old.used = old.engine.requests - 1, now
     if replica:
         replica.jobs[name] = job
+        replica.tokens += len(job.request.prompt)
         replica.engine.requests += 1
         model.held.pop(name, None)
     else:

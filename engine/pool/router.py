@@ -153,6 +153,7 @@ def take_states(fleet: Fleet, engine: Engine, news: News) -> None:
     for name, limits in news.deployed.items():
         replica, model = engine.replicas[name], fleet.models[name]
         replica.state, replica.used, model.deaths = "ready", fleet.clock(), 0
+        replica.cost = news.costs.get(name, replica.cost)
         model.replicas[engine] = model.replicas.pop(engine)  # calls go to the one that has been ready longest
         if replica.entry == model.entry:
             model.limits = min(model.limits or limits, limits, key=lambda each: each.context)

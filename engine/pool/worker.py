@@ -5,6 +5,7 @@ __all__ = ['PIECE', 'POLL', 'Desk', 'carry_out', 'let_go', 'fail', 'publish', 'L
            'Doorman', 'Worker', 'run_worker']
 
 # %% ../../nbs/73_worker.ipynb #7de847f1
+import gc
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -16,7 +17,7 @@ from pkgutil import resolve_name
 from ..async_llm import Command, Report, answer, obey
 from ..config import ConfigError, log
 from .config import ModelEntry, PoolConfig
-from .messages import Event, Failure, Load, Move, News, NoRoomError, Order, Stage
+from .messages import Cost, Event, Failure, Load, Move, News, NoRoomError, Order, Stage
 from .turns import TURN_POLICIES, Batch, Profile, Promise, Turn, TurnPolicy
 from ..requests import Request, Update
 
@@ -125,11 +126,9 @@ def publish(desk: Desk, running: Batch | None) -> News:
             report.stats.waiting += len(desk.held[model])
     if desk.changes != desk.told:
         busy = {model: batch for model, batch in desk.batches.items() if batch.promises}
-        seconds = sum(b.scale * b.profile.step(len(b.promises) + b.owed, b.context) for b in busy.values())
-        seconds += sum(batch.load_seconds for batch in busy.values() if batch.state == "parked")
         resident = [model for model, batch in desk.batches.items() if batch.state != "parked"]
         sizes = {model: len(batch.promises) for model, batch in busy.items()}
-        news.load = Load(sizes, running.entry.name if running else None, resident, seconds)
+        news.load = Load(sizes, running.entry.name if running else None, resident)
     news.now, desk.told = desk.clock(), desk.changes
     return news
 
@@ -335,7 +334,9 @@ class Doorman:
             desk.news.failed[model] = failure(error)
             self.remove(model)
         if model in desk.batches:
-            desk.news.deployed[model] = self.stage.core(model).limits
+            limits, profile = self.stage.core(model).limits, desk.batches[model].profile
+            desk.news.deployed[model] = limits
+            desk.news.costs[model] = Cost(profile.step(limits.budget) / limits.budget, profile.load_seconds)
             del self.arriving[model]
         desk.changes, self.polled = desk.changes + 1, desk.clock()
 
@@ -436,13 +437,22 @@ def run_worker(
     try:
         with closing(start()) as worker:
             send(News(ready=True, now=worker.clock()))
+            littered = False
             while True:
+                if littered and not worker.busy:
+                    gc.unfreeze()
+                    gc.collect()
+                    gc.freeze()
+                    littered = False
                 orders = receive(not worker.busy)
                 for order in orders:
                     worker.obey(order)
                 if any(order.stop for order in orders):
                     break
-                send(worker.step())
+                send(news := worker.step())
+                littered |= bool(news.undeployed or news.failed)
+                if news.deployed:
+                    gc.freeze()
                 if worker.doorman.arriving and not worker.serving:
                     time.sleep(POLL / 5)
     except ConfigError as error:

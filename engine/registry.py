@@ -136,6 +136,8 @@ DRAFTERS = Registry(
     {
         "ngram": "engine.speculation.verifier:NGrams",
         "jump_forward": "engine.speculation.verifier:Idle",
+        "draft_model": "engine.speculation.draft_model:DraftModel",
+        "eagle3": "engine.speculation.eagle:Eagle",
     },
 )
 SECOND_MODELS = Registry(  # by the option that names one: what it will take of the device, before it is loaded

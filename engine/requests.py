@@ -131,4 +131,7 @@ class Stats:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafts: int = field(default=0, repr=False)  # with speculation: runs of guessed tokens that steps have checked,
+    draft_tokens: int = field(default=0, repr=False)  # the tokens in them,
+    accepted_tokens: int = field(default=0, repr=False)  # and those that were right
     admitted: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # ids, and time.monotonic()

@@ -102,6 +102,7 @@ class Job:
 # %% ../../nbs/77b_fleet.ipynb #0c4e68fa
 NUMBERS = [each.name for each in fields(Stats) if each.type is int]
 TOTALS = ["steps", "computed_tokens", "cached_tokens", "generated_tokens", "preemptions"]
+TOTALS += ["drafts", "draft_tokens", "accepted_tokens"]
 
 
 def added(parts: Sequence[Stats], names: list[str]) -> Stats:

@@ -216,6 +216,10 @@ def readings(meter: Meter) -> Iterator[tuple[str, str, str, Any]]:
     yield "prefix_cache_queries", "counter", "Prompt tokens looked up in the cache.", meter.prompt_tokens * caching
     yield "prefix_cache_hits", "counter", "Prompt tokens found in the cache.", meter.cached_tokens
     yield "num_preemptions", "counter", "Times that a request had to give its pages back.", stats.preemptions
+    if meter.llm.args.speculative_config:
+        yield "spec_decode_num_drafts", "counter", "Runs of guessed tokens that were checked.", stats.drafts
+        yield "spec_decode_num_draft_tokens", "counter", "Guessed tokens that were checked.", stats.draft_tokens
+        yield "spec_decode_num_accepted_tokens", "counter", "Guessed tokens that were right.", stats.accepted_tokens
     ended = [("_total", {"finished_reason": reason}, count) for reason, count in meter.ended.items()]
     yield "request_success", "counter", "Requests that have ended.", ended
     for name, histogram in meter.histograms.items():

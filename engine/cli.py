@@ -54,6 +54,7 @@ def serve(
     allowed_headers: Annotated[Words, Option(help="The headers that those pages may send, if not all.")] = None,
     allow_credentials: Annotated[bool, Option(help="Let those pages send cookies.")] = False,
     max_num_queued_reqs: Annotated[int | None, Option(help="Answer 429 while this many run or wait.")] = None,
+    watchdog_timeout: Annotated[float | None, Option(help="Seconds that a step may take. 0 watches nothing.")] = None,
     disable_log_stats: Annotated[bool, Option(help="Log no status line.")] = False,
     profiler_config: Annotated[Any, Option(parser=json_object, metavar="JSON", help="Where traces go.")] = None,
     tool_call_parser: Annotated[str | None, Option(help="The format of tool calls, if not the template's.")] = None,

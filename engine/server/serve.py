@@ -50,6 +50,7 @@ class ServerArgs:
     allowed_headers: Sequence[str] = ()
     allow_credentials: bool = False
     max_num_queued_reqs: int = guard.MAX_QUEUED
+    watchdog_timeout: float = 300.0  # seconds
     disable_log_stats: bool = False
     profiler_config: dict[str, Any] = field(default_factory=dict)
     tool_call_parser: str | None = None
@@ -69,6 +70,8 @@ class ServerArgs:
                 raise ConfigError(f"{origin!r} is not an origin. Give * or one like https://example.com, with no path.")
         if self.max_num_queued_reqs < 1:
             raise ConfigError(f"--max-num-queued-reqs must be above 0, not {self.max_num_queued_reqs}.")
+        if not self.watchdog_timeout >= 0:
+            raise ConfigError(f"--watchdog-timeout must be 0 or more seconds, not {self.watchdog_timeout:g}.")
         if self.tool_call_parser is not None:
             TOOL_PARSERS.get(self.tool_call_parser)
         if self.reasoning_parser is not None and self.reasoning_parser != "none":
@@ -147,4 +150,5 @@ def serve_all(args: EngineArgs, listener: socket.socket, options: ServerArgs) ->
     if options.lora_modules and not args.enable_lora:
         raise ConfigError("--lora-modules needs --enable-lora.")
     warn_if_open(listener, options)
-    routes.serve_model(args, listener, lambda llm: build_app(llm, options))
+    serve = resolve_name("engine.server.supervision:serve_supervised")  # from the next chapter
+    serve(args, listener, lambda llm: build_app(llm, options), options.watchdog_timeout)

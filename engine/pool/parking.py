@@ -116,7 +116,8 @@ class SharedSlabs(SlabPool):
     def spare(self) -> int:
         """The slabs that are free now. Another engine on this card may have taken some."""
         real = torch.cuda.mem_get_info(self.device)[0] - MARGIN if self.device.type == "cuda" else self.limit
-        return min(self.capacity - self.used, real // self.slab_bytes + BLOCK * len(self.relay.blocks))
+        own = min(self.capacity - self.used, real // self.slab_bytes + BLOCK * len(self.relay.blocks))
+        return int(min(self.poll(own)))
 
     @property
     def free_bytes(self) -> int:

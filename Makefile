@@ -14,7 +14,7 @@ CHAPTER = $(or $(CH),$(error Name a chapter, as in: make $@ CH=10))
 STAMP := $(shell test -L .venv || echo .venv/pins-$$(cat constraints.txt pyproject.toml | cksum | cut -d' ' -f1))
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help setup serve test quick lint test-chapters test-gpu edit save export
+.PHONY: help setup serve test quick lint test-chapters test-gpu edit save export surface book lab
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
@@ -60,3 +60,13 @@ save: setup ## format, export and run chapter CH, and store its outputs
 
 export: setup ## write engine/ from the notebooks
 	$(PY) -c 'from nbdev.doclinks import nbdev_export; nbdev_export.__wrapped__()'
+
+surface: setup ## add the new public names, flags, routes and keys to tests/surface.txt
+	PYTHONPATH=$$PYTHONPATH:nbs $(PY) tests/surface.py
+
+book: setup ## build the site in _site/; needs Quarto
+	$(PY) tools/build_site.py
+
+lab: setup ## open the chapters in JupyterLab, with the flags in ARGS
+	@test -x .venv/bin/jupyter-lab || $(PY) -m pip install -c constraints.txt jupyterlab
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .venv/bin/jupyter-lab nbs/index.ipynb --ServerApp.root_dir=. $(ARGS)

@@ -148,6 +148,8 @@ class Loop:
             self.restart()
             if not isinstance(error, Exception) or not plan.chunks or not self.alone:
                 raise  # Ctrl-C, or a fault that no request can be blamed for
+            if self.cache.tensor.is_cuda:
+                torch.cuda.current_stream().query()  # raises if the fault was one that CUDA never recovers from
             log.exception("A step failed. Its requests end with an error, and the others go on.")
             self.fail([chunk.request.id for chunk in plan.chunks], f"The step failed: {error!r}")
         stuck = self.scheduler.roster.running or self.scheduler.roster.waiting

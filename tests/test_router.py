@@ -304,7 +304,7 @@ def test_requests_fail_while_no_engine_can_start_and_are_served_when_one_can():
     rig.ask("A", "a")
     rig.kill(0, restart=inf)
     rig.run(5)
-    assert not rig.ended and not outage(rig.fleet)
+    assert not rig.ended and "one is starting" in outage(rig.fleet)
     rig.router.news(0, News(ended="The card is gone."))
     rig.run(1)
     assert "The card is gone." in rig.ended["a"].error and "The card is gone." in outage(rig.fleet)

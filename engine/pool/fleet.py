@@ -375,11 +375,13 @@ def expire(fleet: Fleet, model: Model) -> None:
 
 # %% ../../nbs/77b_fleet.ipynb #9245b81c
 def outage(fleet: Fleet) -> str | None:
-    """Why no request can be served: all the engines of some role are down."""
+    """Why no request can be served: no engine of some role is running."""
     for role in fleet.roles:
         engines = [engine for engine in fleet.engines if engine.seat.role == role]
         if all(engine.state == "down" for engine in engines):
             return f"No {role} engine can be started. {engines[0].error}"
+        if all(engine.state != "up" and engine.error for engine in engines):
+            return f"No {role} engine is running, but one is starting. {engines[0].error}"
     return None
 
 

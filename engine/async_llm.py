@@ -85,9 +85,9 @@ class Steppable(Protocol):
 
 def start_core(args: EngineArgs) -> Steppable:
     """Load the real core. Only the side of the link that calls this imports the model's code."""
-    from engine.core import Core
+    from engine.llm import open_core
 
-    return Core(args)
+    return open_core(args)
 
 
 def obey(core: Steppable, command: Command) -> list[Update]:

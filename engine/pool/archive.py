@@ -279,7 +279,8 @@ class Archive:
             for key in keys:
                 runner.graphs.capture(key, runner.graphs.postponed.pop(key))
         if settings.mode == "save":
-            facts = early_facts(config, core.loop.cache.tensor.dtype, settings, self.device) | late_facts(core)
+            dtype = self.device.choose_dtype(core.args.dtype, config.dtype)
+            facts = early_facts(config, dtype, settings, self.device) | late_facts(core)
             save(self.path(name), facts, dict(self.kernels.used))
 
     def close(self) -> None:

@@ -1,9 +1,13 @@
-"""A drafter that has been told the answers, for trying the verifier on models whose text no one could guess."""
+"""For trying speculation: a drafter that has been told the answers, and tasks for a real model."""
 
 from collections.abc import Mapping
 from random import Random
+from typing import Any
+from unittest.mock import patch
 
+from engine import LLM, SamplingParams
 from engine.core import Core
+from engine.requests import Update
 from engine.scheduler.scheduler import Sequence
 from engine.speculation.verifier import Guesser, Pace
 
@@ -30,3 +34,35 @@ def foretell(core: Core, answers: Mapping[str, list[int]], accuracy: float = 0.8
     runner.drafters[-1] = psychic = Psychic(core, answers, accuracy)
     runner.pace = runner.pace if paced else Pace()
     return psychic
+
+
+CODE = """def describe(orders):
+    total = sum(order.price * order.quantity for order in orders)
+    largest = max(orders, key=lambda order: order.price)
+    print("There are", len(orders), "orders, and the largest is", largest.name)
+    return total"""
+EDIT = f"Rename the function to summarize. Reply with the whole code.\n\n```python\n{CODE}\n```"
+STORY = "Write a short story about a lighthouse."
+PERSON = "Describe this person in JSON: Ada Lovelace, born in London in 1815, was a mathematician."
+FIELDS = {"first_name": "string", "last_name": "string", "city_of_birth": "string", "year_of_birth": "integer"}
+SCHEMA = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in (FIELDS | {"main_occupation": "string"}).items()},
+    "required": [*FIELDS, "main_occupation"],
+}
+
+
+def by_step(llm: LLM, question: str, max_tokens: int = 100, **options: Any) -> list[list[int]]:
+    """The greedy answer to a question: the tokens that each step gave."""
+    engine, params = llm.llm_engine, SamplingParams(temperature=0, max_tokens=max_tokens, **options)
+    steps: list[list[int]] = []
+    step = engine.core.step
+
+    def watched() -> list[Update]:
+        updates = step()
+        steps.extend(update.tokens for update in updates)
+        return updates
+
+    with patch.object(engine.core, "step", watched):
+        llm.chat([{"role": "user", "content": question}], params, use_tqdm=False)
+    return steps

@@ -14,9 +14,7 @@ ON_CARD = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_CARD else ("cpu", torch.float16)
 pytestmark = [pytest.mark.gpu] if ON_CARD else []
 TOLERANCE, DIM = (8e-3, 128) if ON_CARD else (1e-3, 16)
-KINDS = [torch.float8_e5m2]
-if not ON_CARD or torch.cuda.get_device_capability() >= (8, 9):
-    KINDS.append(torch.float8_e4m3fn)
+KINDS = [torch.float8_e4m3fn, torch.float8_e5m2] if not ON_CARD or torch.cuda.get_device_capability() >= (8, 9) else []
 ops = FastOps(None if ON_CARD else Card(1, CARDS[90].shared_bytes))
 
 
@@ -55,8 +53,6 @@ def test_values_are_rounded_to_the_nearest(kind):
 def test_attention(kind, form):
     own, more = ExactOps() if form == "exact" else ops, (40, 5.0) if form == "window and cap" else ()
     batch, cache = random_step([(140, 1), (131, 1), (70, 21)], own.tile_tokens(4, DIM, DTYPE), 2, DIM, DTYPE, DEVICE)
-    if not ON_CARD:
-        cache = cache.where(~(cache.abs() < 0.02), 1.0)  # the interpreter misreads the smallest
     if form == "shared":
         batch.page_table[2, :8] = batch.page_table[1, :8]
         batch.shared, batch.skips = batch.rows.new_tensor([[0, 2, 128]]), batch.rows.new_tensor([128, 128])

@@ -89,6 +89,6 @@ def cache_dtype(args: EngineArgs, dtype: torch.dtype, device: Device | None = No
         raise ConfigError(f"kv_cache_dtype cannot be {asked!r} for a model that computes in {own}. {advice}")
     if device and device.torch.type == "mps":
         raise ConfigError("Apple's GPUs have no floats of 8 bits. Set kv_cache_dtype to 'auto'.")
-    if device and (8, 0) <= device.capability < (8, 9) and args.ops != "torch" and asked != "fp8_e5m2":
-        raise ConfigError(f"The kernels need sm_89 or later for kv_cache_dtype={asked!r}. Use 'fp8_e5m2' on this card.")
+    if device and (8, 0) <= device.capability < (8, 9) and args.ops != "torch":
+        raise ConfigError("The kernels need sm_89 or later for a cache of 8 bits. Set kv_cache_dtype to 'auto'.")
     return CACHE_DTYPES[asked]

@@ -223,8 +223,9 @@ def pin_kernels(core: Core, model: nn.Module, ops: ExactOps) -> None:
             part.correct = partial(lora.correct_in_triton, line=lora.BLOCKS[1024])
         elif type(part) is experts.Experts:
             swap(core, part, "forward", partial(mix_exactly, part, ops.card))
-        elif type(part) is not Linear and (hasattr(part, "sources") or hasattr(part, "router")):
-            raise refusal("the kernels for quantized weights add in an order that depends on the step")
+        elif hasattr(part, "sources") or hasattr(part, "router"):  # a product, or experts of another kind
+            if type(part) is not Linear and not getattr(part, "deterministic", False):
+                raise refusal(f"the sums of {type(part).__name__} depend on the size of the step")
 
 # %% ../../nbs/69n_determinism.ipynb #6260c316
 def refusal(why: str) -> ConfigError:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from random import Random
 from typing import Any
 from unittest.mock import patch
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from book.workloads import Outcome, alone, drive, random_requests, stagger
+from book.workloads import Job, Outcome, alone, drive, random_requests, stagger
 from engine.config import EngineArgs
 from engine.core import Core
 from engine.ops.reference import Batch, plan_tiles
@@ -58,6 +59,19 @@ def alone_and_crowded(
         expected = alone(core, requests)
     with closing(Core(replace(args, max_num_batched_tokens=budget, num_gpu_blocks_override=pages))) as core:
         return expected, drive(core, stagger(0, requests)), core.stats()
+
+
+def under_load(core: Core, request: Request, runs: int) -> list[Outcome]:
+    """What copies of one request get, when they come in bursts among strangers. Every other one finds a cold cache."""
+    rng, jobs, now, vocabulary = Random(0), [], 0, range(core.model_config.vocab_size)
+    for run in range(runs):
+        now += rng.choice([0, 0, 0, 1, 1, 4])
+        stranger = rng.choices(vocabulary, k=rng.randint(1, 2 * len(request.prompt)))
+        jobs.append(Job(Request(f"stranger {run}", stranger, rng.randint(1, 2 * request.max_tokens)), now))
+        jobs.append(Job(replace(request, id=str(run), cache_salt=str(run) if run % 2 else None), now))
+        now += 2 * request.max_tokens * (run % 100 == 0)  # a quiet spell, in which it runs nearly alone
+    outcomes = drive(core, jobs)
+    return [outcomes[str(run)] for run in range(runs)]
 
 
 def unequal(first: dict[str, Outcome], second: dict[str, Outcome]) -> list[str]:

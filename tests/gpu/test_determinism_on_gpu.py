@@ -21,7 +21,7 @@ WIDER = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "initia
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
 CASES = {
     "llama": (lambda: tiny_checkpoint(vocab_size=2051, **WIDER), {}),
-    "fp8_cache": (lambda: tiny_checkpoint("qwen3", **WIDER), {"kv_cache_dtype": "fp8_e5m2"}),
+    "fp8_cache": (lambda: tiny_checkpoint("qwen3", **WIDER), {"kv_cache_dtype": "fp8"}),
     "experts": (lambda: tiny_checkpoint("qwen3_moe", **WIDER, **EXPERTS), {}),
     "gemma": (lambda: specimen("gemma 2"), {"pages": 50}),
     "gpt2": (lambda: specimen("gpt-2"), {}),

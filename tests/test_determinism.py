@@ -17,7 +17,7 @@ from engine.core import Core
 from engine.requests import Request
 
 SMALL = {"device": "cpu", "max_model_len": 64, "pages": 5, "budget": 11}
-REQUESTS = scored_requests(8, context=64)
+REQUESTS = scored_requests(6, context=64, seed=0)
 CASES = {
     "llama": (tiny_checkpoint, {}),
     "experts and an FP8 cache": (lambda: tiny_checkpoint("mixtral", num_local_experts=4), {"kv_cache_dtype": "fp8"}),

@@ -23,7 +23,7 @@ CASES = {
     "llama": (lambda: tiny_checkpoint(vocab_size=2051, **WIDER), {}),
     "fp8_cache": (lambda: tiny_checkpoint("qwen3", **WIDER), {"kv_cache_dtype": "fp8"}),
     "experts": (lambda: tiny_checkpoint("qwen3_moe", **WIDER, **EXPERTS), {}),
-    "gemma": (lambda: specimen("gemma 2"), {"pages": 50}),
+    "gemma": (lambda: specimen("gemma 2"), {"pages": 56}),
     "gpt2": (lambda: specimen("gpt-2"), {}),
 }
 CROWD = {"max_model_len": 700, "max_num_seqs": 16, "pages": 60, "budget": 77}

@@ -224,7 +224,8 @@ def pin_kernels(core: Core, model: nn.Module, ops: ExactOps) -> None:
         elif type(part) is experts.Experts:
             swap(core, part, "forward", partial(mix_exactly, part, ops.card))
         elif hasattr(part, "sources") or hasattr(part, "router"):  # a product, or experts of another kind
-            if type(part) is not Linear and not getattr(part, "deterministic", False):
+            vouched = type(part) is Linear or getattr(part, "deterministic", False)
+            if not vouched:
                 raise refusal(f"the sums of {type(part).__name__} depend on the size of the step")
 
 # %% ../../nbs/69n_determinism.ipynb #6260c316

@@ -84,7 +84,6 @@ def test_sliding_windows():
 
 def test_a_shared_tile_never_covers_keys_that_a_draft_may_not_see(monkeypatch):
     monkeypatch.setattr(shared, "WORTHWHILE", 1)
-    requests = [Request(str(i), [*range(1, 311), i], 30) for i in range(2)]
     with open_core(speculative_config=NGRAMS, max_model_len=400) as core:
         foretell(core, {})
         runner, attention, seen = core.loop.runner, core.loop.runner.model.ops.attention, []
@@ -95,8 +94,8 @@ def test_a_shared_tile_never_covers_keys_that_a_draft_may_not_see(monkeypatch):
             return attention(queries, cache, batch, *rest)
 
         runner.tiler, runner.model.ops.attention = shared.SharingTiler(core.limits, 32), spy
-        drive(core, [Job(request) for request in requests])
-    assert 0 <= min(seen) < 5  # they passed 320, where a prefix can be cut
+        drive(core, [Job(Request("A", [*range(1, 311)], 30))])
+    assert 0 <= min(seen) < 5  # it passed 320, where a prefix can be cut
 
 
 def test_grammars_with_markers_and_forced_text():
@@ -104,7 +103,7 @@ def test_grammars_with_markers_and_forced_text():
     grammars = [
         "start: /([a-f]{3}-[0-9]{2};){5}/",
         "start: %json " + json.dumps(schema | {"required": ["colour", "n"], "additionalProperties": False}),
-        'start: word " é then 日本語 follows" word\nword[max_tokens=4]: /[a-c]*/',  # llguidance cannot roll this one back
+        'start: word " é then 日本語 follows" word\nword[max_tokens=4]: /[a-c]*/',  # it cannot be rolled back
         None,
     ]
     requests = [

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['Blocks', 'PRODUCTS', 'each_alone', 'one_by_one', 'product_kernel', 'choose_blocks', 'product',
-           'exact_attention_kernel', 'one_tiling', 'exact_attention', 'log_softmax_kernel', 'log_softmax', 'weigh',
-           'ExactOps', 'mix_exactly', 'pin_kernels', 'refusal', 'swap', 'attach']
+           'exact_attention_kernel', 'one_tiling', 'exact_attention', 'ExactOps', 'log_softmax_kernel', 'log_softmax',
+           'weigh', 'mix_exactly', 'pin_kernels', 'refusal', 'swap', 'attach']
 
 # %% ../../nbs/69n_determinism.ipynb #2ef8e1b1
 from collections.abc import Callable
@@ -147,6 +147,28 @@ def exact_attention(
         )  # fmt: skip
     return out
 
+# %% ../../nbs/69n_determinism.ipynb #d095a601
+class ExactOps(TritonOps):
+    """The Triton back end in which no token's result depends on the others in its step."""
+
+    def linear(  # type: ignore[override]
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """x @ weight.T + bias, in the type of `x` unless another is given."""
+        return product(x, weight, bias, choose_blocks(self.card, len(x), len(weight), x.itemsize), dtype)
+
+    def tile_tokens(self, group: int, head_dim: int, dtype: torch.dtype) -> int:
+        """As many tokens as fill a program's queries with their heads."""
+        return one_tiling(self.card, group, head_dim, dtype.itemsize).queries // group
+
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, cap: float = 0.0
+    ) -> Tensor:
+        """Paged attention, with one kernel for every tile."""
+        _, heads, dim = queries.shape
+        tiling = one_tiling(self.card, heads // cache.shape[1], dim, queries.itemsize)
+        return exact_attention(queries, cache, batch, scale, tiling, window, cap)
+
 # %% ../../nbs/69n_determinism.ipynb #3500bb8c
 @triton.jit
 def log_softmax_kernel(logits, out, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
@@ -179,28 +201,6 @@ def weigh(normalise: Callable[[Tensor], Tensor], logits: Tensor, count: int) -> 
     order += torch.arange(order.shape[1], device=order.device)
     return logprobs, order.topk(count, dim=1, largest=False).indices
 
-# %% ../../nbs/69n_determinism.ipynb #d095a601
-class ExactOps(TritonOps):
-    """The Triton back end in which no token's result depends on the others in its step."""
-
-    def linear(  # type: ignore[override]
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        """x @ weight.T + bias, in the type of `x` unless another is given."""
-        return product(x, weight, bias, choose_blocks(self.card, len(x), len(weight), x.itemsize), dtype)
-
-    def tile_tokens(self, group: int, head_dim: int, dtype: torch.dtype) -> int:
-        """As many tokens as fill a program's queries with their heads."""
-        return one_tiling(self.card, group, head_dim, dtype.itemsize).queries // group
-
-    def attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int = 0, cap: float = 0.0
-    ) -> Tensor:
-        """Paged attention, with one kernel for every tile."""
-        _, heads, dim = queries.shape
-        tiling = one_tiling(self.card, heads // cache.shape[1], dim, queries.itemsize)
-        return exact_attention(queries, cache, batch, scale, tiling, window, cap)
-
 # %% ../../nbs/69n_determinism.ipynb #a1140827
 def mix_exactly(layer: experts.Experts, card: Card, x: Tensor) -> Tensor:
     """A layer of experts, with one line of their table for every step, and the shares added in a fixed order."""
@@ -215,7 +215,7 @@ def pin_kernels(core: Core, model: nn.Module, ops: ExactOps) -> None:
     """Take the choices that depend on a step's size out of the parts that do not go through `Ops`."""
     if not isinstance(model, Decoder):
         raise refusal("transformers' code runs this model, with cuBLAS")
-    if type(model).logits is Decoder.logits:
+    if getattr(model.logits, "__func__", None) is Decoder.logits:  # any other goes through `ops.linear`
         head = (model.head or model.embedding).weight
         swap(core, model, "logits", partial(ops.linear, weight=head, dtype=torch.float32))
     for part in model.blocks.modules():
@@ -244,11 +244,6 @@ def attach(core: Core) -> None:
     """Make a starting core deterministic, or say why it cannot be."""
     runner = core.loop.runner
     model: Any = runner.model
-    if core.args.tensor_parallel_size > 1:
-        raise ConfigError(
-            "deterministic cannot be used with tensor_parallel_size above 1: the order in which an all-reduce adds "
-            "depends on the size of the step. Leave one of the two out."
-        )
     forward = model.forward
     if isinstance(model, Encoder):
         swap(core, model, "forward", lambda requests: torch.cat([forward([request]) for request in requests]))

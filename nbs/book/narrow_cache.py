@@ -6,11 +6,13 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
+import matplotlib.pyplot as plt
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import DynamicCache
 
+from book.style import BLUE, ORANGE, PALE
 from book.tiny import oracle
 
 Scales = Sequence[tuple[float, float]]  # of each layer's keys and values
@@ -47,3 +49,19 @@ def with_scales(model: str, names: Sequence[str], scales: Scales) -> str:
             tensors[f"model.layers.{layer}.self_attn.{name}"] = torch.tensor(scale)
     save_file(tensors, path, {"format": "pt"})
     return str(folder)
+
+
+def draw_ranges(pages: Tensor) -> None:
+    """The sizes of each layer's keys and values, against what e4m3 holds. `pages` are full pages of a cache."""
+    _, axes = plt.subplots(1, 2, sharey=True, figsize=(7.5, 3.2))
+    info = torch.finfo(torch.float8_e4m3fn)
+    for ax, part, title in zip(axes, pages.unbind(3), ("Keys", "Values"), strict=True):
+        sizes = part.transpose(0, 1).flatten(1).abs()  # (layer, numbers)
+        low, middle, high = sizes.quantile(torch.tensor([0.1, 0.5, 1.0]), dim=1)
+        ax.axhspan(info.smallest_normal, info.max, color=PALE, label="where e4m3 keeps all its digits")
+        ax.vlines(range(len(sizes)), low, high, color=BLUE, label="all but the smallest tenth")
+        ax.plot(middle, "o", ms=3, color=ORANGE, label="the median")
+        ax.set(title=title, xlabel="layer", yscale="log", ylim=(1e-3, 2e3))
+    axes[0].set_ylabel("size")
+    axes[0].figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    plt.show()

@@ -5,11 +5,14 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from book.toy_core import ToyCore
+from engine.async_llm import Steppable
+from engine.config import EngineArgs
 from engine.requests import Update
 
-COMPUTE, COMPILE, DEADLOCK, SPIN = 101, 102, 103, 104  # as a prompt's first token
+COMPUTE, COMPILE, DEADLOCK, SPIN, NO_MEMORY, WRONG_ADDRESS = range(101, 107)  # as a prompt's first token
 
 
 def beat() -> None:
@@ -39,6 +42,24 @@ class FaultyCore(ToyCore):
                 with (lock := threading.Lock()), lock:
                     pass
         return super().step()
+
+
+def troubled_core(args: EngineArgs) -> Steppable:
+    """A real core, in which a prompt's first token may make the step ask for a petabyte or read past a tensor's end."""
+    import torch
+
+    from engine.core import Core
+
+    def trouble(plan: Any) -> None:
+        firsts, device = {chunk.request.prompt[0] for chunk in plan.chunks}, core.device.torch
+        if NO_MEMORY in firsts:
+            torch.empty(2**50, dtype=torch.uint8, device=device)
+        if WRONG_ADDRESS in firsts:
+            torch.zeros(1, device=device)[torch.tensor([9], device=device)].item()
+
+    core = Core(args)
+    core.loop.runner.before.append(trouble)
+    return core
 
 
 def draw_looks(rows: Mapping[str, Sequence[bool]]) -> None:

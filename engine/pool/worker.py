@@ -461,4 +461,5 @@ def run_worker(
         log.exception("An engine died.")
         last = News(ended=f"The engine died: {type(error).__name__}: {error}")
     finally:
+        gc.unfreeze()
         send(last)

@@ -96,8 +96,9 @@ async def served(*words: object) -> AsyncIterator[Server]:
                 if process.poll() is not None:
                     raise RuntimeError("The server did not start.")
                 await asyncio.sleep(0.1)
-            unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
-            async with aiohttp.ClientSession(address[1], read_bufsize=MIB, **unlimited) as http:
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)  # the server drops idle ones after 5 s
+            options = {"connector": connector, "timeout": aiohttp.ClientTimeout(), "read_bufsize": MIB}
+            async with aiohttp.ClientSession(address[1], **options) as http:
                 yield Server(process, log, http)
         except BaseException:
             print(log.read_text()[-3000:], file=sys.stderr)

@@ -2,12 +2,12 @@
 
 # %% auto #0
 __all__ = ['TILINGS', 'route', 'mix_in_torch', 'most_tiles', 'route_kernel', 'enlist_kernel', 'Routing', 'route_in_triton',
-           'grouped_kernel', 'Tiling', 'choose_tilings', 'grouped', 'mix_in_triton', 'Experts', 'sparse_decoder',
-           'mixtral', 'qwen3_moe']
+           'find_expert', 'find_tile', 'finish_tile', 'grouped_kernel', 'Tiling', 'choose_tilings', 'grouped',
+           'mix_in_triton', 'Experts', 'sparse_decoder', 'mixtral', 'qwen3_moe']
 
 # %% ../../nbs/63_experts.ipynb #fef2c28d
-from collections.abc import Container
-from typing import NamedTuple
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,13 +25,15 @@ def route(scores: Tensor, active: int, rescale: bool) -> tuple[Tensor, Tensor]:
     return shares / shares.sum(-1, keepdim=True) if rescale else shares, chosen
 
 # %% ../../nbs/63_experts.ipynb #bf11e204
-def mix_in_torch(x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def mix_in_torch(
+    x: Tensor, shares: Tensor, chosen: Tensor, gate_up: Any, down: Any, linear: Callable[..., Tensor] = reference.linear
+) -> Tensor:
     """Each token's experts' results, added in their shares. It asks the device who chose what."""
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in sorted(set(chosen.flatten().tolist())):
         tokens, choice = torch.where(chosen == expert)
-        inner = reference.swiglu(reference.linear(x[tokens], gate_up[expert]))
-        out.index_add_(0, tokens, reference.linear(inner, down[expert]) * shares[tokens, choice, None])
+        inner = reference.swiglu(linear(x[tokens], gate_up[expert]))
+        out.index_add_(0, tokens, linear(inner, down[expert]) * shares[tokens, choice, None])
     return out.to(x.dtype)
 
 # %% ../../nbs/63_experts.ipynb #96666b2e
@@ -104,6 +106,44 @@ def route_in_triton(scores: Tensor, active: int, rescale: bool) -> Routing:
     return Routing(shares, members, counts)
 
 # %% ../../nbs/63_experts.ipynb #113ec437
+@triton.jit
+def find_expert(
+    counts, EXPERTS: tl.constexpr, ALL: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """This program's expert, which is none of them for a spare one, and its number among that expert's programs."""
+    experts = tl.arange(0, ALL)
+    programs = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS) * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    before = tl.cumsum(programs, 0) <= tl.program_id(0)
+    return tl.sum(before.to(tl.int32)), tl.program_id(0) - tl.sum(tl.where(before, programs, 0))
+
+
+@triton.jit
+def find_tile(
+    members, count, number, OUTPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """A program's pairs, which of those are real, the lines of the matrix that it reads, and their tile's number."""
+    tile, across = number % tl.cdiv(count, ROWS), number // tl.cdiv(count, ROWS)
+    places = tile * ROWS + tl.arange(0, ROWS)
+    pairs = tl.load(members + tl.minimum(places, count - 1))  # a short tile repeats its last
+    lines = (across * COLUMNS + tl.arange(0, COLUMNS)) % OUTPUTS
+    if GATED:
+        lines = lines // 2 + lines % 2 * (OUTPUTS // 2)
+    return pairs, places < count, lines, across
+
+
+@triton.jit
+def finish_tile(total, out, shares, pairs, real, across, OUTPUTS: tl.constexpr, GATED: tl.constexpr):
+    """Apply the gate or the shares to a tile's products, and write each at its pair's place."""
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
+        result = gate / (1 + tl.exp(-gate)) * up
+    else:
+        result = total * tl.load(shares + pairs)[:, None]
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    columns = across * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    tl.store(out + pairs.to(tl.int64)[:, None] * WIDTH + columns, result, real[:, None] & (columns < WIDTH))
+
+# %% ../../nbs/63_experts.ipynb #7444d804
 @triton.jit(do_not_specialize=["tokens"])
 def grouped_kernel(
     x, matrices, out, shares, members, counts, tokens,
@@ -112,18 +152,10 @@ def grouped_kernel(
 ):  # fmt: skip
     """One program: ROWS of an expert's pairs times COLUMNS of its matrix's outputs. `x` is by token if GATED."""
     take_turn(EARLY)
-    experts = tl.arange(0, ALL)
-    programs = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS) * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    before = tl.cumsum(programs, 0) <= tl.program_id(0)
-    expert = tl.sum(before.to(tl.int32))
+    expert, number = find_expert(counts, EXPERTS, ALL, OUTPUTS, ROWS, COLUMNS)
     if expert < EXPERTS:
-        number, count = tl.program_id(0) - tl.sum(tl.where(before, programs, 0)), tl.load(counts + expert)
-        tile, across = number % tl.cdiv(count, ROWS), number // tl.cdiv(count, ROWS)
-        places = tile * ROWS + tl.arange(0, ROWS)
-        pairs = tl.load(members + expert * tokens + tl.minimum(places, count - 1))  # a short tile repeats its last
-        lines, depths = (across * COLUMNS + tl.arange(0, COLUMNS)) % OUTPUTS, tl.arange(0, DEPTH)
-        if GATED:
-            lines = lines // 2 + lines % 2 * (OUTPUTS // 2)
+        count, depths = tl.load(counts + expert), tl.arange(0, DEPTH)
+        pairs, real, lines, across = find_tile(members + expert * tokens, count, number, OUTPUTS, GATED, ROWS, COLUMNS)
         left = x + (pairs // ACTIVE if GATED else pairs).to(tl.int64)[:, None] * INPUTS + depths[None, :]
         right = matrices + expert.to(tl.int64) * (OUTPUTS * INPUTS) + lines[None, :] * INPUTS + depths[:, None]
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -134,16 +166,7 @@ def grouped_kernel(
                 inside = start + depths < INPUTS
                 a, b = tl.load(left + start, inside[None, :], 0.0), tl.load(right + start, inside[:, None], 0.0)
             total = tl.dot(a, b, total, input_precision="ieee")
-        if GATED:
-            gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-            result = gate / (1 + tl.exp(-gate)) * up
-        else:
-            result = total * tl.load(shares + pairs)[:, None]
-        WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-        columns = across * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
-        tl.store(
-            out + pairs.to(tl.int64)[:, None] * WIDTH + columns, result, (places < count)[:, None] & (columns < WIDTH)
-        )
+        finish_tile(total, out, shares, pairs, real, across, OUTPUTS, GATED)
 
 # %% ../../nbs/63_experts.ipynb #562bc270
 class Tiling(NamedTuple):
@@ -207,7 +230,7 @@ class Experts(nn.Module):
         self.gate_up = unloaded(config.experts, 2 * config.expert_size, config.hidden_size)
         self.down = unloaded(config.experts, config.hidden_size, config.expert_size)
 
-    def targets_among(self, stored: Container[str]) -> dict[str, Tensor]:
+    def targets_among(self, stored: Container[str]) -> dict[str, Any]:
         """Where each of the checkpoint's tensors goes, in whichever layout it has."""
         stacks = {
             f"{self.block}.mlp.experts.gate_up_proj": self.gate_up,

@@ -167,7 +167,8 @@ def targets_of(model: nn.Module, stored: Container[str] = ()) -> Targets:
 
 # %% ../../nbs/28_loader.ipynb #31fc7fe1
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-REDUNDANT = ("rotary_emb.inv_freq", HEAD)  # some checkpoints store these although they can be derived
+REDUNDANT: tuple[str, ...] = ("rotary_emb.inv_freq", HEAD)  # some checkpoints store these although they can be derived
+REDUNDANT += tuple(f".{part}_{kind}" for part in ("k", "v", "kv", "q", "prob") for kind in ("scale", "zero_point"))
 MISMATCH = "Check that config.json and the weights are of the same model, and that no file is missing."
 FLOATS = ("BF16", "F16", "F32", "F64")  # in the headers' spelling
 PACKED = {torch.float8_e4m3fn: "F8_E4M3", torch.int32: "I32", torch.uint8: "U8"}  # bits that a cast would spoil

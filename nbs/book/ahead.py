@@ -15,10 +15,13 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from book.batches import random_step
+from book.fp8 import random_matrix
 from engine.masks import mask_in_triton
 from engine.model.experts import mix_in_triton, route_in_triton
 from engine.model.lora import Stack, correct_in_triton
+from engine.ops import fp8
 from engine.ops.attention import CARDS
+from engine.ops.exact import PRODUCTS, ExactOps, log_softmax
 from engine.ops.fast import FastOps
 from engine.ops.matvec import matvec
 from engine.ops.reference import HeadNorm
@@ -69,6 +72,39 @@ def launch_experts_and_adapters(ops: FastOps, dtype: torch.dtype) -> None:
         correct_in_triton(x, x, torch.zeros(tokens, dtype=torch.int32), Stack(a, b, [512, 256, 256]))
 
 
+def launch_exact_and_narrow(ops: FastOps, head_dim: int, group: int, dtype: torch.dtype) -> None:
+    """The deterministic back end, and each kernel that touches a cache of 8 bits."""
+    exact, eight = ExactOps(ops.card), dtype if ops.card == CARDS[80] else torch.float8_e4m3fn
+    batch, cache = random_step([(0, 1), (0, 2)], 2, 8, head_dim, dtype)
+    qkv = torch.zeros(3, (group + 2) * 8 * head_dim, dtype=dtype)
+    queries = ops.rope_and_cache(qkv, torch.zeros(2, head_dim), cache.to(eight), batch, None)
+    exact.attention(queries, cache, batch, 1.0, *((1024, 50.0) if head_dim == 256 else ()))
+    if head_dim >= 128:
+        batch.shared, batch.skips = batch.narrow.new_zeros(1, 3), batch.rows
+        ops.attention(queries, cache.to(eight), batch, 1.0)
+    if head_dim == 128:
+        log_softmax(torch.zeros(1, 50_257))
+        for tokens in (min(most, 1024) for most in PRODUCTS):
+            for outputs in (16, 16_384):
+                exact.linear(torch.zeros(int(tokens), 256, dtype=dtype), torch.zeros(outputs, 256, dtype=dtype))
+
+
+def launch_fp8(ops: FastOps, capability: int, dtype: torch.dtype) -> None:
+    """Each line of the tables, with a scale for each row, and the largest with groups and with unrounded inputs."""
+    forms = [(1, 0, True), *((min(most, 1024), 0, True) for most in fp8.TILINGS), (1024, 128, True), (1024, 0, False)]
+    with patch.object(fp8, "generation", lambda device: divmod(capability, 10)):
+        for tokens, group, rounds in forms if dtype == torch.bfloat16 else forms[-2:-1]:
+            x, matrix = (
+                torch.zeros(tokens, 512, dtype=dtype),
+                random_matrix(512, 512, group=group, rounds_inputs=rounds),
+            )
+            fp8.multiply(fp8.prepare(x, matrix, x, x[0], 1e-6), matrix, None, ops.card)
+            fp8.scaled_matvec(x[:1], matrix, residual=x, gains=x[0], eps=1e-6, gated=True)
+            if tokens in (1, 1024):
+                stacks = (random_matrix(4, rows, 512, group=group, rounds_inputs=rounds) for rows in (1024, 512))
+                fp8.scaled_mix(x, route_in_triton(x[:, :4], 2, True), *stacks, ops.card)
+
+
 def main(capability: str, *shapes: str) -> None:
     def compile_instead(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
         if "EARLY" in options:
@@ -80,9 +116,11 @@ def main(capability: str, *shapes: str) -> None:
     with patch.object(JITFunction, "run", compile_instead):
         for shape in shapes:
             head_dim, group, dtype = shape.split(":")
-            launch_everything(FastOps(CARDS[int(capability)]), int(head_dim), int(group), getattr(torch, dtype))
+            for launch in (launch_everything, launch_exact_and_narrow):
+                launch(FastOps(CARDS[int(capability)]), int(head_dim), int(group), getattr(torch, dtype))
         for shape in {each.split(":")[-1] for each in shapes} - {"float16"}:  # which takes bfloat16's settings
             launch_experts_and_adapters(FastOps(CARDS[int(capability)]), getattr(torch, shape))
+            launch_fp8(FastOps(CARDS[int(capability)]), int(capability), getattr(torch, shape))
 
 
 if __name__ == "__main__":

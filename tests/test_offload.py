@@ -18,7 +18,17 @@ from engine.config import PAGE, ConfigError, EngineArgs
 from engine.core import Core
 from engine.device import Device
 from engine.kvcache import offload
-from engine.kvcache.offload import HostCache, HostTier, Shelf, SwapLedger, TieredLedger, attach, evacuate, spill
+from engine.kvcache.offload import (
+    HostCache,
+    HostTier,
+    PinnedSlabs,
+    Shelf,
+    SwapLedger,
+    TieredLedger,
+    attach,
+    evacuate,
+    spill,
+)
 from engine.requests import Request
 from engine.runner.runner import Flight
 
@@ -236,3 +246,16 @@ def test_a_size_that_cannot_be_had_is_refused(size):
     with pytest.raises(ConfigError, match="kv_offloading_size"):
         open_core(device=device, kv_offloading_size=size)
     assert device.slabs.used == 0
+
+
+@pytest.mark.parametrize(("count", "made"), [(2, [2, 2]), (6, [4, 5, 6, 6, 6, 6])])
+def test_slabs_are_touched_a_little_ahead_and_never_beyond_the_ceiling(monkeypatch, count, made):
+    monkeypatch.setattr("engine.kvcache.offload.AHEAD_BYTES", 3 << 16)
+    monkeypatch.setattr("engine.kvcache.offload.HostSlab.pin", lambda slab: slab)
+    maker, taken = PinnedSlabs(count, 1 << 16), []
+    assert not maker.ahead
+    for expected in made:
+        taken.append(maker.take())
+        assert len(taken) + len(maker.ahead) == expected
+    assert len({slab.tensor.data_ptr() for slab in taken}) == count
+    maker.close()

@@ -118,7 +118,7 @@ def steps(model: str, options: dict[str, Any]) -> Iterator[Row]:
     """Steps against tokens, for n-grams and for jump-forward. Without speculation they would be equal."""
     form = {"structured_outputs": StructuredOutputsParams(json=SCHEMA)}
     for config, tasks in [
-        (NGRAMS | {"num_speculative_tokens": 8}, {"edit": (EDIT, {}), "story": (STORY, {})}),
+        (NGRAMS | {"num_speculative_tokens": 8}, {"edit": (EDIT, {"stop": "```\n"}), "story": (STORY, {})}),
         ({"method": "jump_forward"}, {"schema": (PERSON, form)}),
     ]:
         with LLM(model, speculative_config=config, **options) as llm:

@@ -13,13 +13,16 @@ PARTS = {
     "runner": (4, 1),
     "model": (5, 1),
     "ops": (6, 1),
+    "programs": (0, 0),
     "config": (1, 0),
+    "pool": (2, 0),
     "KV cache": (3, 0),
     "memory": (4, 0),
     "sampler": (5, 0),
 }
 PATH = ["server", "text", "requests", "scheduler", "runner", "model", "ops"]
-LINKS = [*zip(PATH, PATH[1:], strict=False), ("scheduler", "KV cache"), ("runner", "memory"), ("runner", "sampler")]
+SIDES = {"programs": "server", "pool": "requests", "KV cache": "scheduler", "memory": "runner", "sampler": "runner"}
+LINKS = [*zip(PATH, PATH[1:], strict=False), *SIDES.items()]
 
 
 def you_are_here(*here: str) -> None:

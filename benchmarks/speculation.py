@@ -39,7 +39,7 @@ class Wrong(NGrams):
 def step_ms(core: Core, requests: int, context: int) -> float:
     """The median time of a decode step."""
     for i in range(requests):
-        core.add(Request(str(i), [300 + i] * context, max_tokens=200, temperature=0.6))
+        core.add(Request(str(i), [300 + i] * context, max_tokens=200, temperature=0.6, seed=i))
     while core.stats().waiting:
         core.step()
     times = []
@@ -53,11 +53,16 @@ def step_ms(core: Core, requests: int, context: int) -> float:
     return round(1e3 * statistics.median(times[3:]), 3)
 
 
-def tokens_per_s(core: Core, work: Work) -> float:
+def shortened(name: str, divisor: int) -> Work:
+    """A workload with its prompts and outputs divided in length."""
+    return [(prompt[: len(prompt) // divisor], count // divisor) for prompt, count in WORKLOADS[name](0)]
+
+
+def tokens_per_s(core: Core, work: Work, temperature: float = 0.6) -> float:
     """Output tokens a second, from a cold cache. Its memory is given back afterwards."""
     start = time.perf_counter()
     for i, (prompt, count) in enumerate(work):
-        core.add(Request(str(i), prompt, count, temperature=0.6, seed=i))
+        core.add(Request(str(i), prompt, count, temperature=temperature, seed=i))
     while core.busy:
         core.step()
     seconds = time.perf_counter() - start
@@ -82,7 +87,7 @@ def checks(plain: Core, guessing: Core, shorten: int) -> Iterator[Row]:
 def waste(plain: Core, guessing: Core, shorten: int) -> Iterator[Row]:
     """The workloads with a drafter that is never right, against none."""
     for name, divisor in ("single", 1), ("mixed", shorten):
-        work = [(prompt[: len(prompt) // divisor], count // divisor) for prompt, count in WORKLOADS[name](0)]
+        work = shortened(name, divisor)
         guessing.loop.runner.pace, before = MeasuredPace(guessing), guessing.stats()
         rates = {"plain": tokens_per_s(plain, work), "wrong": tokens_per_s(guessing, work)}
         after = guessing.stats()

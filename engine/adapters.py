@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['UNSUPPORTED', 'HARMLESS', 'PLAIN_STARTS', 'MERGE', 'TENSOR', 'BEFORE_LAYER', 'OTHER_BASE', 'FILES', 'MAX_RANK',
-           'named', 'look_up', 'Settings', 'read_settings', 'fit', 'read_adapter', 'Inspector', 'attach']
+           'named', 'look_up', 'Settings', 'read_settings', 'fit', 'read_adapter', 'Inspector', 'pieces_of', 'attach']
 
 # %% ../nbs/65_adapters.ipynb #2b21996a
 import hashlib
@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from .config import ConfigError, EngineArgs, ModelConfig, log
 from .core import Core
-from .model.layers import Decoder, Kit
+from .model.layers import Decoder, Kit, Linear
 from .model.loader import build_model
 from .model.lora import Adapter, Slots, Turnstile, products_of
 from .ops.reference import TorchOps
@@ -122,7 +122,7 @@ OTHER_BASE = "Check that the adapter was made for this model."
 def fit(tensors: dict[str, Tensor], settings: Settings, model: Decoder, max_rank: int) -> Adapter:
     """An adapter's tensors by the model's own names for its matrices, if every one of them fits."""
     shapes = {
-        name: (outputs, product.weight.shape[1])
+        name: (outputs, product.inputs)
         for product in products_of(model).values()
         for name, outputs in product.sources.items()
     }
@@ -222,6 +222,15 @@ class Inspector:
 MAX_RANK = 512
 
 
+def pieces_of(adapter: Adapter, share: Any, products: list[Linear]) -> Adapter:
+    """The part of an adapter that goes with a share's products."""
+    shapes = {name: (outputs, product.inputs) for product in products for name, outputs in product.sources.items()}
+    return {
+        name: (share.piece(name, a, (len(a), shapes[name][1])), share.piece(name, b, (shapes[name][0], len(a))))
+        for name, (a, b) in adapter.items()
+    }
+
+
 def attach(core: Core) -> None:
     """Give a core that is starting its slots, and the rule that shares them."""
     args, loop, model = core.args, core.loop, core.loop.runner.model
@@ -229,20 +238,23 @@ def attach(core: Core) -> None:
         raise ConfigError(f"max_lora_rank can be at most {MAX_RANK}, not {args.max_lora_rank}.")
     if (kept := args.max_cpu_loras or max(16, args.max_loras)) < args.max_loras:
         raise ConfigError(f"max_cpu_loras must be at least max_loras, which is {args.max_loras}.")
-    skeleton = build_model(args, Kit(core.model_config, TorchOps()))
+    whole = getattr(core.model_config, "whole", core.model_config)
+    skeleton = build_model(args, Kit(whole, TorchOps()))
 
     @lru_cache(kept)
     def fetch(name: str) -> Tensor:
         found, adapter = read_adapter(name.partition(":")[2], skeleton, args.max_lora_rank)
         if found != name:
             raise ConfigError("Its files have changed since it was loaded. Load it again.")
+        if whole is not core.model_config:
+            adapter = pieces_of(adapter, core.model_config, slots.layout.products)
         return slots.layout.pack(adapter, pinned=core.device.is_gpu)
 
     def pick(roster: Roster) -> Sequence | None:
         while roster.waiting and (sequence := turnstile(roster)):
             try:
                 if (name := sequence.request.adapter) and name not in slots.held:
-                    fetch(name)
+                    core.device.agreed(partial(fetch, name))
                 return sequence
             except ConfigError as error:
                 loop.fail([sequence.request.id], f"The request's adapter cannot be used. {error}")

@@ -46,7 +46,7 @@ def paged_attention(
     cache, batch = next(views)
     qkv = torch.cat([part[0].transpose(0, 1) for part in (queries, keys, values)], dim=1).flatten(1)
     scale, cap = options.get("scaling") or queries.shape[-1] ** -0.5, float(options.get("softcap") or 0)
-    stored = ops.rope_and_cache(qkv.to(cache.dtype).contiguous(), no_rope, cache, batch, None)
+    stored = ops.rope_and_cache(qkv.to(values.dtype).contiguous(), no_rope, cache, batch, None)
     return ops.attention(stored, cache, batch, scale, batch.window, cap)[None]
 
 # %% ../../nbs/62_any_model.ipynb #7f5fa6a4

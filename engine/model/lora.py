@@ -107,10 +107,10 @@ BLOCKS = {
 }  # by tokens
 
 
-def correct_in_triton(out: Tensor, x: Tensor, slots: Tensor, stack: Stack) -> None:
-    """Add to each token's output the correction in its slot, in two launches."""
+def correct_in_triton(out: Tensor, x: Tensor, slots: Tensor, stack: Stack, line: Blocks | None = None) -> None:
+    """Add to each token's output the correction in its slot, in two launches. `line` overrules the table."""
     (tokens, inputs), (count, width, _), rank, options = x.shape, stack.a.shape, stack.b.shape[1], early(x.device)
-    rows, splits, depth, columns = next(line for most, line in BLOCKS.items() if tokens <= most)
+    rows, splits, depth, columns = line or next(each for most, each in BLOCKS.items() if tokens <= most)
     if rank > 64 or x.element_size() == 4:
         rows, splits, depth, columns = 16, min(splits, 4), 64, max(16, min(64, 4096 // rank))
     sums, blocks = x.new_empty(splits, tokens, width, dtype=torch.float32), -(-tokens // rows)
@@ -138,10 +138,10 @@ def products_of(model: Decoder) -> dict[str, Linear]:
 class Layout:
     """Where each matrix's correction lies within a slot."""
 
-    def __init__(self, products: list[Linear], max_rank: int) -> None:
+    def __init__(self, products: list[Linear], max_rank: int, dtype: torch.dtype) -> None:
         self.products, self.rank = products, max(16, power_of_two(max_rank))  # the least that the matrix units take
-        self.dtype = products[0].weight.dtype
-        shapes = [(len(product.sources) * product.weight.shape[1], len(product.weight)) for product in products]
+        self.dtype = dtype
+        shapes = [(len(product.sources) * product.inputs, product.outputs) for product in products]
         self.lengths = [self.rank * side for shape in shapes for side in shape]
 
     def carve(self, memory: Tensor) -> list[Stack]:
@@ -149,7 +149,7 @@ class Layout:
         runs = memory.split_with_sizes(self.lengths, dim=1)
         return [
             Stack(
-                a.unflatten(1, (-1, product.weight.shape[1])),
+                a.unflatten(1, (-1, product.inputs)),
                 b.unflatten(1, (self.rank, -1)),
                 [*product.sources.values()],
             )
@@ -205,7 +205,7 @@ class Slots:
         self, model: Decoder, pool: SlabPool, count: int, max_rank: int, rows: int, fetch: Callable[[str], Tensor]
     ) -> None:
         products = products_of(model)
-        self.layout, self.fetch = Layout([*products.values()], max_rank), fetch
+        self.layout, self.fetch = Layout([*products.values()], max_rank, model.embedding.weight.dtype), fetch
         wanted = {
             "slots": torch.empty(count, sum(self.layout.lengths), dtype=self.layout.dtype, device="meta"),
             "table": torch.empty(rows + 1, dtype=torch.int32, device="meta"),

@@ -209,7 +209,7 @@ def test_it_travels_between_processes():
         ("utilization: 0.5", "utilization: nan", "memory_utilization must be a number"),
         ("nnodes: 3", "nnodes: 0", "nnodes must be above 0"),
         ("num_decode_engines: 3", "num_decode_engines: 0", "num_decode_engines must be 1 or more in P/D mode"),
-        ("tensor_parallel_size: 1", "tensor_parallel_size: 2", "tensor_parallel_size above 1 is not supported"),
+        ("tensor_parallel_size: 1", "tensor_parallel_size: 0", "tensor_parallel_size must be above 0"),
         ("dummy_weights: true", "dummy_weights: maybe", "dummy_weights must be true or false"),
         ("dummy_weights: true", "nnodes: 2", "nnodes was given another value above"),
         ("gap: 4", "gap: 1", "min_batch_gap must be 2 or more"),

@@ -88,7 +88,8 @@ SHARED = {  # the options of `engine serve` that concern more than one model, an
     "device": "Set server.device, or choose the cards with CUDA_VISIBLE_DEVICES.",
     "gpu_memory_utilization": "The models share the memory: set server.memory_utilization.",
     "kv_offloading_size": "The models share the host's memory: set server.cpu_num_slabs.",
-    "tensor_parallel_size": "Leave it out: an engine runs on one device.",
+    "tensor_parallel_size": "An engine splits all its models alike: set server.tensor_parallel_size.",
+    "distributed_executor_backend": "A pool runs on Ray if `engine serve` is given --ray-address.",
     "data_parallel_size": "Set server.num_engines. A busy model is given more of them.",
     **dict.fromkeys(FLAGS, "Give it to `engine serve` as a flag, for the whole server."),
 }
@@ -193,10 +194,6 @@ class ServerConfig:
         require(self, "model_placement_policy", self.model_placement_policy in PLACEMENTS, " or ".join(PLACEMENTS))
         require(self, "request_routing_policy", self.request_routing_policy in ROUTINGS, " or ".join(ROUTINGS))
         require(self, "device", bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)), "auto, cpu, cuda or cuda:N")
-        if self.tensor_parallel_size > 1:
-            raise ConfigError(
-                "tensor_parallel_size above 1 is not supported: an engine runs on one device. Set it to 1."
-            )
 
     def roles(self, devices: int) -> list[str]:
         """The role of each engine of a node that has this many devices: simple, prefill or decode."""
@@ -267,6 +264,7 @@ class PoolConfig:
     def engine_args(self, entry: ModelEntry) -> EngineArgs:
         """The options with which a single server would serve this model."""
         shared = {"device": self.server.device, "gpu_memory_utilization": self.server.memory_utilization}
+        shared |= {"tensor_parallel_size": self.server.tensor_parallel_size}
         dummy = {"load_format": "dummy"} if self.server.dummy_weights else {}
         options = {"max_model_len": entry.max_model_len} | entry.options | shared | dummy
         return EngineArgs.from_options(entry.checkpoint, **options)

@@ -4,7 +4,7 @@
 __all__ = ['log', 'KINDS', 'DTYPES', 'CHOICES', 'COUNTS', 'ROPE_KEYS', 'SAMPLING_DEFAULTS', 'EMBEDDER', 'PAGE', 'ModelConfig',
            'ConfigError', 'did_you_mean', 'check_type', 'EngineArgs', 'AsyncEngineArgs', 'read_json', 'apply_overrides',
            'config_class', 'check_overrides', 'read_hf_config', 'trained_context', 'layer_windows',
-           'read_generation_config', 'sampling_defaults', 'end_tokens', 'architecture_of', 'embeds', 'expert_shape',
+           'read_generation_config', 'sampling_defaults', 'end_tokens', 'embeds', 'expert_shape', 'architecture_of',
            'load_model_config', 'Limits', 'choose_limits']
 
 # %% ../nbs/00_config.ipynb #105e3317
@@ -41,7 +41,7 @@ class ModelConfig:
     eos_token_ids: tuple[int, ...] = ()  # the tokens that end an answer
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
     hf: Any = field(default=None, repr=False, compare=False)  # transformers' config, for what only one family needs
-    # Some layers have many MLPs, called experts, of which each token uses a few.
+    # Only for a model with experts: the layers that have them, how many each has, and how many a token uses.
     expert_layers: tuple[int, ...] = ()
     experts: int = 0
     active_experts: int = 0
@@ -78,7 +78,7 @@ class ConfigError(ValueError):
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """The end of an error message about an unknown name: the nearest known one, or all of them."""
     choices = sorted(known)
-    near = difflib.get_close_matches(name, choices, n=1)
+    near = difflib.get_close_matches(name[:256], choices, n=1)  # a client may send a name of megabytes
     return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices)}."
 
 # %% ../nbs/00_config.ipynb #6853636b
@@ -143,7 +143,7 @@ class EngineArgs:
     gpu_memory_utilization: float = 0.9
     kv_cache_memory_bytes: int | None = None
     num_gpu_blocks_override: int | None = None
-    kv_offloading_size: float | None = None  # GiB
+    kv_offloading_size: float | None = None  # GiB of the host's memory, for cache that does not fit
     # What goes in and comes out besides text: images, and embeddings.
     limit_mm_per_prompt: dict[str, Any] = field(default_factory=dict)
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -157,7 +157,7 @@ class EngineArgs:
     # How to choose tokens: the sampler.
     max_logprobs: int = 20
     seed: int | None = None
-    # How to get more tokens from the same bytes, and the same tokens from any batch.
+    # How to go further: fewer bits, guessed tokens, several GPUs, and the same bits in any batch.
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     speculative_config: dict[str, Any] = field(default_factory=dict)
@@ -173,6 +173,8 @@ class EngineArgs:
             setattr(self, option.name, check_type(option.name, value, option.type))
         self.model = os.path.expanduser(self.model)
         self.tokenizer = self.tokenizer and os.path.expanduser(self.tokenizer)
+        if str(self.quantization).lower() == "none":  # how a command line or a file spells the default
+            self.quantization = None
         if not self.model:
             raise ConfigError("model is empty. Give a checkpoint's folder, or its name on the Hugging Face hub.")
         for name, known in CHOICES.items():
@@ -355,15 +357,6 @@ def end_tokens(args: EngineArgs, hf: Any, generation: dict[str, Any]) -> tuple[i
     return tuple(token for token in tokens if 0 <= token < text.vocab_size)
 
 # %% ../nbs/00_config.ipynb #2d2523d4
-def architecture_of(hf: Any) -> str:
-    """The name of the model's class in transformers. A file that was saved without weights does not give it."""
-    if hf.architectures:
-        return str(hf.architectures[0])
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    return str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(hf.model_type, hf.model_type))
-
-
 EMBEDDER = "Embedder"  # stands for the architecture of any model that gives a vector and no tokens
 
 
@@ -385,6 +378,15 @@ def expert_shape(hf: Any) -> dict[str, Any]:
     layers = tuple(index for index in range(step - 1, hf.num_hidden_layers, step) if index not in dense)
     size = getattr(hf, "moe_intermediate_size", None) or hf.intermediate_size
     return {"expert_layers": layers, "experts": experts, "active_experts": active, "expert_size": size}
+
+# %% ../nbs/00_config.ipynb #d1ffacc6
+def architecture_of(hf: Any) -> str:
+    """The name of the model's class in transformers. A file that was saved without weights does not give it."""
+    if hf.architectures:
+        return str(hf.architectures[0])
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return str(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(hf.model_type, hf.model_type))
 
 
 def load_model_config(args: EngineArgs) -> ModelConfig:

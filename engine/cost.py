@@ -55,6 +55,5 @@ def step_seconds(model: ModelConfig, hardware: Hardware, chunks: Iterable[tuple[
     step = list(chunks)
     if not step:
         return 0.0
-    return hardware.seconds(matmul_work(model, step, itemsize)) + hardware.seconds(
-        attention_work(model, step, itemsize)
-    )
+    products, attention = matmul_work(model, step, itemsize), attention_work(model, step, itemsize)
+    return hardware.seconds(products) + hardware.seconds(attention)

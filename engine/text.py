@@ -36,7 +36,7 @@ def spell(hf: Any, token: int, added: bool = False) -> bytes:
         return bytes.fromhex(piece[3:5])
     return str(piece).encode() if added else bytes(BYTE_OF[letter] for letter in piece)
 
-# %% ../nbs/02_text.ipynb #07c1344e
+# %% ../nbs/02_text.ipynb #4260ab3b
 def check_text(text: Any, param: str) -> str:
     """Refuse what is not a string, or is one that UTF-8 cannot hold."""
     if not isinstance(text, str):
@@ -49,7 +49,7 @@ def check_text(text: Any, param: str) -> str:
         ) from None
     return text
 
-
+# %% ../nbs/02_text.ipynb #07c1344e
 Content = str | list[dict[str, Any]]  # a list only if there is an image among its parts
 IMAGE_PARTS = ["image_url", "image_pil", "image"]  # each holds its image under the key of the same name
 

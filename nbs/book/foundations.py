@@ -1,11 +1,16 @@
 """Drawings for the chapters on configuration, requests and the registry."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.patches import Rectangle
 
 from book.style import BLUE, GREY, INK, ORANGE, PALE, colour
+
+PACKAGE = Path(str(files("engine")))
 
 
 def draw_memory(title: str, weights: int, cache: int, counts: Sequence[int]) -> None:
@@ -63,7 +68,7 @@ def draw_registries(registries: Mapping[str, Mapping[str, str]]) -> None:
     lines = [
         (kind, name, target.partition(":")[0]) for kind, parts in registries.items() for name, target in parts.items()
     ]
-    _, ax = plt.subplots(figsize=(7.5, 0.28 * len(lines) + 0.3))
+    _, ax = plt.subplots(figsize=(7.5, 0.26 * len(lines) + 0.2))
     for column, (x, align) in enumerate([(0, "right"), (1, "center"), (2, "left")]):
         for label in dict.fromkeys(line[column] for line in lines):
             ys = [y for y, line in enumerate(lines) if line[column] == label]
@@ -75,4 +80,32 @@ def draw_registries(registries: Mapping[str, Mapping[str, str]]) -> None:
                 ax.plot([x, (x + 1) / 2, 1], [middle, y, y], color=GREY, lw=0.8)
     ax.set(xlim=(-0.8, 3.2), ylim=(len(lines) - 0.5, -0.5))
     ax.axis("off")
+    plt.show()
+
+
+def source_of(module: str) -> str:
+    """The text of one of the engine's modules, which is not imported."""
+    return PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py").read_text(encoding="utf-8")
+
+
+def chapter_of(source: str) -> int:
+    """The number of the chapter that exported this text, or 0 if none did."""
+    found = re.search(r"nbs/(\d+)", source.partition("\n")[0])
+    return int(found[1]) if found else 0
+
+
+def draw_reach(registries: Mapping[str, Iterable[str]]) -> None:
+    """For each registry, the first chapter that imports it, and the chapters that its addresses lead to."""
+    sources, lines = [path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")], []
+    for name, addresses in registries.items():
+        first = min(chapter_of(text) for text in sources if re.search(rf"registry import .*\b{name}\b", text))
+        lines.append((first, name, [chapter_of(source_of(address.partition(":")[0])) for address in addresses]))
+    figure, ax = plt.subplots(figsize=(7.5, 0.22 * len(lines) + 0.9))
+    for y, (first, _, parts) in enumerate(lines := sorted(lines)):
+        ax.plot([min(first, *parts), max(first, *parts)], [y, y], color=GREY, lw=0.8)
+        ax.plot(parts, [y] * len(parts), "o", color=BLUE, ms=5, label=None if y else "supplies a part")
+        ax.plot(first, y, "|", color=ORANGE, ms=11, mew=2, label=None if y else "first asks for one")
+    ax.set_yticks(range(len(lines)), [name for _, name, _ in lines], fontsize=8)
+    ax.set(xlabel="chapter", xlim=(0, None), ylim=(len(lines) - 0.4, -0.6))
+    figure.legend(loc="outside upper right", ncols=2)
     plt.show()

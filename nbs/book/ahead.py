@@ -19,7 +19,7 @@ from book.fp8 import random_matrix
 from engine.masks import mask_in_triton
 from engine.model.experts import mix_in_triton, route_in_triton
 from engine.model.lora import Stack, correct_in_triton
-from engine.ops import fp8
+from engine.ops import fp8, int4
 from engine.ops.attention import CARDS
 from engine.ops.exact import PRODUCTS, ExactOps, log_softmax
 from engine.ops.fast import FastOps
@@ -105,10 +105,24 @@ def launch_fp8(ops: FastOps, capability: int, dtype: torch.dtype) -> None:
                 fp8.scaled_mix(x, route_in_triton(x[:, :4], 2, True), *stacks, ops.card)
 
 
+def launch_int4(ops: FastOps, dtype: torch.dtype) -> None:
+    """Each line of the table, and the forms for one token, for a long step and for experts."""
+    x, words = torch.zeros(1024, 1024, dtype=dtype), torch.zeros(4, 512, 256, dtype=torch.int16)
+    stack = int4.Packed(words, torch.zeros(4, 8, 512, dtype=torch.int32))
+    matrix = int4.Packed(stack.words[0], stack.grids[0])
+    for tokens in (min(most, 1024) for most in int4.TILINGS4) if dtype == torch.bfloat16 else (16,):
+        int4.matmul4(x[:tokens], matrix, x[0], ops.card)
+    if dtype == torch.bfloat16:
+        int4.matvec4(x[:1], matrix, residual=x[:1], gains=x[0], eps=1e-6, gated=True)
+        int4.unpack_in_triton(matrix, dtype)
+        int4.grouped4(x, stack, route_in_triton(x[:, :4], 2, True), False, ops.card)
+
+
 def main(capability: str, *shapes: str) -> None:
     def compile_instead(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
         if "EARLY" in options:
             options["EARLY"] = options["launch_pdl"] = int(capability) >= 90
+        args = tuple(name == "PTX" or value for name, value in zip(kernel.arg_names, args, strict=False))
         compiled = compile_launch(kernel, int(capability), args, options)
         wide = dict(zip(kernel.arg_names, args, strict=False)).get("WIDE", False)
         print(json.dumps({"kernel": compiled.name, "shape": shape, "wide": wide, "shared": compiled.metadata.shared}))
@@ -121,6 +135,7 @@ def main(capability: str, *shapes: str) -> None:
         for shape in {each.split(":")[-1] for each in shapes} - {"float16"}:  # which takes bfloat16's settings
             launch_experts_and_adapters(FastOps(CARDS[int(capability)]), getattr(torch, shape))
             launch_fp8(FastOps(CARDS[int(capability)]), int(capability), getattr(torch, shape))
+            launch_int4(FastOps(CARDS[int(capability)]), getattr(torch, shape))
 
 
 if __name__ == "__main__":

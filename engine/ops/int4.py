@@ -196,7 +196,9 @@ def matmul4_kernel(
     token, split = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :], tl.program_id(2)
     lines = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     rows, total = lines % OUTPUTS, tl.zeros((ROWS, TOKENS), tl.float32)
-    for group in range(split * share, tl.minimum(split * share + share, INPUTS // GROUP)):
+    start, end = split * share, tl.minimum(split * share + share, INPUTS // GROUP)
+    tl.assume(start < end)  # if the loop might not run, the assembler makes each product wait for the one before
+    for group in range(start, end):
         weights = widen(words, grids, rows, group, OUTPUTS, INPUTS, GROUP, x.dtype.element_ty, PTX)
         vectors = tl.load(x + token * INPUTS + group * GROUP + tl.arange(0, GROUP)[:, None], token < tokens, 0.0)
         total = tl.dot(weights, vectors, total, input_precision="ieee")
@@ -251,10 +253,11 @@ def matmul4(
     tiling, groups = choose_tiling4(64 if steady else tokens, x.element_size(), card), inputs // group
     tiles = -(-tokens // tiling.tokens), -(-outputs // tiling.rows)
     splits = 1 if steady else max(1, min(tiling.crowd * card.multiprocessors // (tiles[0] * tiles[1]), groups // 4, 8))
-    out = x.new_empty(tokens, outputs)
+    share, out = -(-groups // splits), x.new_empty(tokens, outputs)
+    splits = -(-groups // share)  # so that none is left without a group
     parts = out if splits == 1 else x.new_empty(splits, tokens, outputs, dtype=torch.float32)
     matmul4_kernel[(*tiles, splits)](
-        x, *matrix, bias, parts, tokens, -(-groups // splits), *matrix.sizes, tiling.rows, tiling.tokens, x.is_cuda,
+        x, *matrix, bias, parts, tokens, share, *matrix.sizes, tiling.rows, tiling.tokens, x.is_cuda,
         num_warps=tiling.warps, num_stages=tiling.stages, **options,
     )  # fmt: skip
     if splits > 1:

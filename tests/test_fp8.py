@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import FbgemmFp8Config
+from transformers.integrations.fbgemm_fp8 import FbgemmFp8Linear
 
 from book.published import by_transformers, dequantized, rewritten
 from book.tiny import oracle, tiny_checkpoint
@@ -138,11 +140,22 @@ def by_channel(name, weight):
     [
         (compressed({"strategy": "channel"}, {"strategy": "token", "dynamic": True}), by_row),
         (compressed({"strategy": "channel"}, format="naive-quantized"), lambda x: x),
-        ({"quant_method": "fbgemm_fp8", "activation_scale_ub": 2.0}, lambda x: by_row(x, ceiling=2.0)),
     ],
 )
 def test_scales_by_channel(plain, settings, inputs):
     assert_same(rewritten(plain, settings, by_channel), emulate(oracle(plain), by_row, inputs))
+
+
+def test_fbgemms_layout_is_the_one_that_transformers_loads(plain):
+    """Its rounding needs a GPU, so transformers supplies the description, and the layer that must accept our files."""
+
+    def convert(name, weight):
+        layer, stem = FbgemmFp8Linear(weight.shape[1], weight.shape[0], bias=False), name.removesuffix("weight")
+        layer.load_state_dict({key.removeprefix(stem): part for key, part in by_channel(name, weight).items()})
+        return layer.state_dict(prefix=stem)
+
+    folder = rewritten(plain, FbgemmFp8Config(activation_scale_ub=2.0).to_dict(), convert)
+    assert_same(folder, emulate(oracle(plain), by_row, lambda x: by_row(x, ceiling=2.0)))
 
 
 @pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
@@ -268,6 +281,13 @@ def test_a_row_of_zeros_stays_zero_and_one_that_is_not_finite_is_refused():
     save_file(tensors, path)
     with pytest.raises(ConfigError, match="down_proj.weight holds numbers that are not finite"):
         loaded(path.parent, quantization="fp8")
+
+
+@pytest.mark.parametrize("spelt", ["none", "None"])
+def test_none_leaves_the_choice_to_the_checkpoint(plain, spelt):
+    for folder, kind in [(plain, Linear), (by_transformers(plain, None), Fp8Linear)]:
+        model, _arena = loaded(folder, quantization=spelt)
+        assert type(model.blocks[0].mlp.down) is kind
 
 
 def test_a_borrowed_model_is_refused():

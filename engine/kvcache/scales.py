@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..config import ConfigError, EngineArgs
 from ..core import Core
+from ..model.embedders import Encoder
 from ..model.layers import Attention, Naming
 from ..model.loader import checkpoint_files, opened, read_headers
 from ..ops.reference import Batch, HeadNorm, Ops
@@ -50,24 +51,26 @@ def store_scaled(
     return ops.rope_and_cache(qkv, rope, cache, batch, norm)
 
 
-def rescale(attention: Attention, key: float, value: float, device: torch.device) -> None:
+def rescale(layer: Attention, key: float, value: float, device: torch.device) -> None:
     """Make one layer store its keys divided by `key` and its values by `value`, and compute what it did before."""
-    plain, gains = attention.ops, torch.tensor([[1 / key], [1 / value]], device=device)
-    attention.ops, attention.scale = copy(plain), attention.scale * key
-    vars(attention.ops).update(
+    plain, gains = layer.ops, torch.tensor([[1 / key], [1 / value]], device=device)
+    layer.ops, layer.scale = copy(plain), layer.scale * key
+    vars(layer.ops).update(
         rope_and_cache=partial(store_scaled, plain, gains), attention=lambda *args: plain.attention(*args).mul_(value)
     )
 
 # %% ../../nbs/69f_fp8_cache.ipynb #6e01aa30
 def attach(core: Core) -> None:
     """Give a core with a cache of 8 bits its checkpoint's scales, if there are any."""
-    model = core.loop.runner.model
-    if core.loop.cache.tensor.itemsize > 1 or core.args.load_format == "dummy":
+    model, narrow = core.loop.runner.model, core.loop.cache.tensor.itemsize == 1
+    if narrow and isinstance(model, Encoder):
+        raise ConfigError(f"{core.args.model!r} is an encoder, and keeps no KV cache. Set kv_cache_dtype to 'auto'.")
+    if not narrow or core.args.load_format == "dummy":
         return
     scales = read_scales(core.args, model.naming)
     layers = [module for module in model.blocks.modules() if isinstance(module, Attention)]
     if scales and not layers:
         raise ConfigError(f"The KV scales of {core.args.model!r} cannot be applied. Set kv_cache_dtype to 'auto'.")
-    for index, attention in enumerate(layers):
+    for index, layer in enumerate(layers):
         if (pair := (scales.get((index, "k"), 1.0), scales.get((index, "v"), 1.0))) != (1.0, 1.0):
-            rescale(attention, *pair, core.device.torch)
+            rescale(layer, *pair, core.device.torch)

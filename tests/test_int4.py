@@ -21,6 +21,7 @@ from engine.model.loader import load_model
 from engine.ops.attention import CARDS
 from engine.ops.int4 import Packed, linear4, matmul4, pack_grids, pack_levels, unpack
 from engine.ops.kernels import HAS_TRITON
+from engine.ops.matvec import FusedBlock
 from engine.ops.reference import TorchOps
 
 CT, PROMPT = "compressed-tensors", list(range(1, 20))
@@ -144,9 +145,13 @@ def test_a_checkpoint_whose_matrices_are_stacked_already():
     ("family", "shape", "ordered"), [("qwen2", {}, False), ("qwen2", {}, True), ("qwen3_moe", EXPERTS, False)]
 )
 def test_the_kernels_in_a_model(family, shape, ordered):
-    model = tiny(family, num_hidden_layers=1, **shape)
-    expected = greedy(oracle(twin(model, 32, ordered=ordered)), PROMPT, 3)
-    assert continuation(in_four_bits(model, "gptq", 32, ordered=ordered), 3, ops="triton") == expected
+    model = tiny(family, num_hidden_layers=1, hidden_size=32, intermediate_size=64, num_attention_heads=2, **shape)
+    params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=0)
+    with LLM(in_four_bits(model, "gptq", 32, ordered=ordered), dtype="float32", max_model_len=64, ops="triton") as llm:
+        assert shape or isinstance(llm.llm_engine.core.loop.runner.model.blocks[0], FusedBlock)
+        output = llm.generate({"prompt_token_ids": PROMPT[:3]}, params, use_tqdm=False)[0].outputs[0]
+    logits = oracle(twin(model, 32, ordered=ordered))(torch.tensor([PROMPT[:3] + output.token_ids[:1]])).logits
+    assert output.cumulative_logprob == pytest.approx(logits[0, 2:].log_softmax(1).amax(1).sum().item(), abs=1e-4)
 
 
 def test_an_adapter_sees_the_inputs_in_their_own_order():

@@ -36,7 +36,7 @@ def open_core(args: EngineArgs) -> Core:
     core: Core = EXECUTORS.get(args.distributed_executor_backend or "mp")(args)
     return core
 
-
+# %% ../nbs/38_llm.ipynb #091e87f7
 class LLMEngine:
     """A front end and a core in the caller's thread, moved one step at a time."""
 

@@ -12,12 +12,12 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -30,6 +30,7 @@ from .messages import News, Order
 from .pool import EngineLink, Pool, check_paths, connector_name, lay_out, lease_folder, start_worker
 from .worker import Worker, run_worker
 from ..server.process import show_log
+from ..server.supervision import HungError, watch
 
 # %% ../../nbs/80_cluster.ipynb #eaae89fb
 def import_ray() -> Any:
@@ -141,10 +142,11 @@ GRANT_SECONDS = 120.0  # to wait for CPUs and cards that others hold
 
 
 class RayLink:
-    """The way to an `EngineActor`."""
+    """The way to an `EngineActor`. Once it has started, it may take `timeout` seconds to answer; 0 is for ever."""
 
-    def __init__(self, handle: Any, start: Callable[[ExitStack], Worker]) -> None:
-        self.ray, self.handle = import_ray(), handle
+    def __init__(self, handle: Any, start: Callable[[ExitStack], Worker], timeout: float = 0) -> None:
+        self.ray, self.handle, self.timeout, self.started = import_ray(), handle, timeout, False
+        self.asked: Any = None  # the open call
         self.beginning = handle.begin.remote(start, log.getEffectiveLevel())
         self.orders: SimpleQueue[bytes] = SimpleQueue()
         self.news: deque[bytes] = deque()
@@ -155,18 +157,31 @@ class RayLink:
         """Pass an order on without waiting."""
         self.orders.put(msgspec.msgpack.encode(order))
 
+    def poll(self, seconds: float | None) -> News | None:
+        """The next news, if it comes in time."""
+        if not self.news:
+            self.asked = self.asked or self.handle.receive.remote()
+            with suppress(self.ray.exceptions.GetTimeoutError):
+                self.news += self.ray.get(self.asked, timeout=seconds)
+                self.asked = None
+        return msgspec.msgpack.decode(self.news.popleft(), type=News) if self.news else None
+
     def receive(self) -> News:
-        """Wait for the next news, or for the actor to be lost."""
+        """Wait for the next news, or for the actor to be lost or to hang."""
         try:
             if self.beginning:
                 self.beginning = self.ray.get(self.beginning, timeout=GRANT_SECONDS)
-            if not self.news:
-                self.news += self.ray.get(self.handle.receive.remote())
+            if self.started and self.timeout:
+                return watch(self.poll, partial(self.send, Order()), lambda: True, self.timeout)
+            self.started = True
+            return cast(News, self.poll(None))
+        except HungError as error:
+            self.ray.kill(self.handle)
+            return News(ended=str(error))
         except self.ray.exceptions.GetTimeoutError:
             return News(ended="Ray has not granted the engine its CPUs and GPU. See who holds them with `ray status`.")
         except self.ray.exceptions.RayError as error:
             return News(ended=f"Ray has lost the engine or its node. {error}")
-        return msgspec.msgpack.decode(self.news.popleft(), type=News)
 
     def close(self) -> None:
         """End the actor, which ends a `receive` too."""
@@ -312,7 +327,8 @@ class RayHosts:
         card = len(cards_of(seat)) * 10**4 // seat.sharing / 10**4  # Ray counts in ten-thousandths
         wants = {"num_cpus": self.config.server.worker_num_cpus, "num_gpus": card, "max_concurrency": 2}
         handle = on_node(EngineActor, self._home(seat.node, mates).id, **wants).remote()
-        return RayLink(handle, partial(start_on_node, self.config, seat, self.name, len(mates)))
+        start = partial(start_on_node, self.config, seat, self.name, len(mates))
+        return RayLink(handle, start, self.config.watchdog_timeout)
 
     def close(self) -> None:
         """Let the shelf go, and leave the cluster running."""

@@ -82,7 +82,7 @@ class ModelEntry:
 
 
 FLAGS = ["host", "port", "ray_address", "profiles", "api_key", "disable_log_stats", "profiler_config"]
-FLAGS += ["allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"]
+FLAGS += ["allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials", "watchdog_timeout"]
 SHARED = {  # the options of `engine serve` that concern more than one model, and what to do instead
     "model": "Give `name`, and `path` if it differs.",
     "device": "Set server.device, or choose the cards with CUDA_VISIBLE_DEVICES.",
@@ -215,13 +215,14 @@ def repeated(values: list[Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class PoolConfig:
-    """A whole pool file, and the two flags that say where things are."""
+    """A whole pool file, and the flags that concern all its engines."""
 
     server: ServerConfig = ServerConfig()
     models: tuple[ModelEntry, ...] = ()
     devices: tuple[DeviceEntry, ...] = ()
     profiles: str = "profiles"  # --profiles
     ray_address: str | None = None  # --ray-address. Without one, engines are local processes
+    watchdog_timeout: float = 300.0  # --watchdog-timeout
     source: str = field(default="The command line", compare=False)  # what to blame for a mistake that shows later
 
     def __post_init__(self) -> None:

@@ -30,7 +30,7 @@ from .messages import News, Order, Role
 from .router import Router
 from .worker import Worker, run_worker
 from ..registry import CONNECTORS
-from ..server.process import Child
+from ..server.supervision import Watched
 from ..text import load_tokenizer
 
 # %% ../../nbs/79_pool.ipynb #ecce0212
@@ -156,7 +156,7 @@ class LocalHosts:
     def launch(self, number: int) -> EngineLink:
         """Start an engine's process."""
         start = partial(start_worker, self.config, self.seats[number], self.folder, len(self.seats))
-        return Child(run_worker, start, Order, News)
+        return Watched(run_worker, start, Order, News, self.config.watchdog_timeout)
 
     def close(self) -> None:
         """Give up the shared folder."""

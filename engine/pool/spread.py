@@ -142,8 +142,8 @@ def start_stage(config: PoolConfig, seat: Seat, folder: Path, engines: int) -> S
     return SplitStage(lead_here(seat.device.split(","), partial(build_stage, config, seat, folder, engines), launch))
 
 # %% ../../nbs/80a_spread.ipynb #feae2e30
-class Notices:
-    """The dictionary."""
+class Notices(RankActor):
+    """Stands in for the leader, and keeps the dictionary."""
 
     def __init__(self) -> None:
         self.values: dict[str, bytes] = {}
@@ -195,7 +195,7 @@ def reserve(args: EngineArgs, cleanup: ExitStack) -> tuple[list[Any], list[tuple
     wants, here = {"num_cpus": int(kind == "CPU"), "num_gpus": int(kind == "GPU")}, ray.get_runtime_context()
     actors, places = [], []
     try:
-        for maker in [on_node(RankActor, here.get_node_id(), **wants), ray.remote(RankActor).options(**wants)]:
+        for maker in [on_node(Notices, here.get_node_id(), **wants), ray.remote(RankActor).options(**wants)]:
             new = [maker.remote() for _ in range(size - 1 if actors else 1)]  # ours first, or another may take its card
             for actor in new:
                 actors.append(actor)
@@ -236,9 +236,8 @@ def start_on_ray(args: EngineArgs) -> SplitCore:
     with ExitStack() as cleanup:
         connect_to(os.environ.get("RAY_ADDRESS", "auto"), cleanup)
         actors, places = reserve(args, cleanup)
-        notices, start = on_node(Notices, places[0][0]).remote(), partial(build_core, args)
-        cleanup.callback(lambda: import_ray().is_initialized() and import_ray().kill(notices))
-        (own, _), *others = posts_for(places, partial(ActorStore, notices))
+        start = partial(build_core, args)
+        (own, _), *others = posts_for(places, partial(ActorStore, actors[0]))
         followers = [
             RayFollower(actor, post, start, cards) for actor, (post, cards) in zip(actors[1:], others, strict=True)
         ]

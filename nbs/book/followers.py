@@ -19,11 +19,20 @@ class ThreadFollower:
         self.target: Future[Any] = Future()
 
         def noted(group: Any) -> Any:
+            self.group = group
             self.target.set_result(start(group))
             return self.target.result()
 
+        def live() -> str:
+            try:
+                return follow(post, noted)
+            finally:
+                if self.target.done():  # a process would leave this to the system
+                    self.group.left = True
+                    self.target.result().close()
+
         threads = ThreadPoolExecutor(1)
-        self.wait = threads.submit(follow, post, noted).result
+        self.wait = threads.submit(live).result
         threads.shutdown(wait=False)
 
     def stop(self) -> None:

@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['INT32', 'WHOLE', 'REAL', 'FLAGS', 'NEUTRAL', 'OPTIONAL', 'MAX_BIAS', 'MAX_STOPS', 'MAX_STOP_LENGTH', 'FORMS',
            'MAX_FORM_LENGTH', 'MAX_SCHEMA_DEPTH', 'MAX_MARKER_LENGTH', 'RIVAL_ENDINGS', 'check_whole', 'check_real',
-           'check_list', 'RequestOutputKind', 'check_stops', 'check_bias', 'check_schema', 'StructuredOutputsParams',
-           'check_form', 'SamplingParams', 'LoRARequest', 'Logprob', 'CompletionOutput', 'RequestOutput']
+           'check_list', 'check_ids', 'RequestOutputKind', 'check_stops', 'check_bias', 'check_schema',
+           'StructuredOutputsParams', 'check_form', 'SamplingParams', 'LoRARequest', 'Logprob', 'CompletionOutput',
+           'RequestOutput']
 
 # %% ../nbs/05_params.ipynb #45726c67
 import json
@@ -42,6 +43,14 @@ def check_list(values: Any, param: str) -> list[Any]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise RequestError(f"{param} must be a list, not {reprlib.repr(values)}.", param)
     return list(values)
+
+
+def check_ids(values: Any, param: str) -> list[int]:
+    """Token ids as a list of plain ints. There may be millions, so a list that is right is checked in C."""
+    ids = check_list(values, param)
+    if set(map(type, ids)) <= {int} and 0 <= min(ids, default=0) <= max(ids, default=0) <= INT32:
+        return ids
+    return [check_whole(token, param, 0, INT32) for token in ids]
 
 # %% ../nbs/05_params.ipynb #243b3bc3
 WHOLE = {
@@ -206,8 +215,7 @@ class SamplingParams:
                 raise RequestError(f"{name} must be True or False, not {reprlib.repr(value)}.", name)
         self.seed = None if self.seed == -1 else self.seed
         self.stop, self.logit_bias = check_stops(self.stop), check_bias(self.logit_bias)
-        ids = [] if self.stop_token_ids is None else check_list(self.stop_token_ids, "stop_token_ids")
-        self.stop_token_ids = [check_whole(token, "stop_token_ids", 0, INT32) for token in ids]
+        self.stop_token_ids = [] if self.stop_token_ids is None else check_ids(self.stop_token_ids, "stop_token_ids")
         self.structured_outputs = check_form(self.structured_outputs, vars(self))
         if not isinstance(self.output_kind, RequestOutputKind):
             raise RequestError("output_kind must be a RequestOutputKind.", "output_kind")

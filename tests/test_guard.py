@@ -3,16 +3,19 @@
 import asyncio
 import json
 from contextlib import closing
+from unittest.mock import patch
 
 import pytest
+from starlette.middleware import Middleware
 
 from book.tiny import tiny_checkpoint
 from book.toy_core import ToyCore
 from book.web import eventually, serving
 from engine import AsyncLLM, EngineArgs
 from engine.async_llm import ThreadLink
-from engine.server.app import MAX_BATCH, MAX_DEPTH
-from engine.server.guard import MAX_BODY_BYTES
+from engine.requests import RequestError
+from engine.server.app import MAX_BATCH, MAX_DEPTH, MAX_MESSAGE, MAX_PARTS, read_json
+from engine.server.guard import MAX_BODY_BYTES, LimitBody
 from engine.server.serve import ROUTERS, ServerArgs, build_app
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -124,7 +127,7 @@ def test_a_body_may_reach_the_limit_but_not_pass_it(llm, path):
 @pytest.mark.parametrize("path", GENERATING)
 def test_nesting_may_reach_the_limit_but_not_pass_it(llm, path):
     async def scenario(http):
-        for depth in (MAX_DEPTH, MAX_DEPTH + 1, 100_000):
+        for depth in (MAX_DEPTH, MAX_DEPTH + 1, 50_000):
             nested = "[" * (depth - 1) + "1" + "]" * (depth - 1)
             reply = await http.post(path, content=json.dumps(GENERATING[path])[:-1] + f', "unknown": {nested}}}')
             if depth == MAX_DEPTH:
@@ -145,6 +148,16 @@ def test_nesting_may_reach_the_limit_but_not_pass_it(llm, path):
         ("/v1/completions", {"prompt": "a", "stop": ["x"] * 257}, "stop"),
         ("/generate", {"text": ["a"] * (MAX_BATCH + 1)}, "text"),
         ("/generate", {"text": ["a"] * 17, "sampling_params": {"n": 1024}}, "sampling_params.n"),
+        ("/v1/completions", {"prompt": "a", "n": 1024, "stop_token_ids": [1] * 8192}, "n"),
+        ("/v1/completions", {"prompt": ["a"] * 200, "structured_outputs": {"regex": "a" * 100_000}}, "prompt"),
+        ("/v1/completions", {"prompt": [1] * 16_385, "n": 1024}, "n"),
+        ("/v1/completions", {"prompt": [1] * 1000, "n": 1024, "echo": True, "logprobs": 20}, "n"),
+        ("/v1/completions", {"prompt": "a", "cache_salt": "s" * 1025}, "cache_salt"),
+        ("/generate", {"text": ["a"] * 4096, "sampling_params": {"stop_token_ids": [1] * 8192}}, "sampling_params"),
+        ("/generate", {"input_ids": [1] * 4097, "sampling_params": {"n": 4096}}, "sampling_params.n"),
+        ("/generate", {"text": ["a"] * 4096, "rid": "r" * 1025}, "rid"),
+        ("/generate", {"text": "a", "extra_key": "s" * 1025}, "extra_key"),
+        ("/abort_request", {"rid": "r" * 1025}, "rid"),
     ],
 )
 def test_too_much_in_one_request_is_refused_by_name(llm, path, fields, param):
@@ -154,6 +167,55 @@ def test_too_much_in_one_request_is_refused_by_name(llm, path, fields, param):
         assert reply.json()["error"]["param"] == param and not llm.receiver.waiters
 
     run(llm, scenario)
+
+
+@pytest.mark.parametrize("name", MAX_PARTS)
+def test_the_parts_of_a_body_may_reach_their_limit_and_those_inside_strings_do_not_count(name):
+    part, (_, most) = {"lists and objects": "[]", "keys": '"k":1', "values": "1"}[name], MAX_PARTS[name]
+    text, (start, end) = json.dumps('\\"[{:,' * 5 + "\\"), "{}" if name == "keys" else "[]"
+    full = most - 2 * (name != "values")  # the body itself has two of the first kinds
+    body = f'{{"text": {text}, "x": {start}{",".join([part] * full)}%s{end}}}'
+    assert read_json((body % "").encode())
+    with pytest.raises(RequestError, match=name):
+        read_json((body % f",{part}").encode())
+
+
+@pytest.mark.parametrize("path", GENERATING)
+def test_a_text_far_beyond_the_context_is_refused_before_it_is_all_tokenized(llm, path):
+    async def scenario(http):
+        body = json.dumps(GENERATING[path]).replace("Hi", "word " * 400_000)
+        with patch.object(llm.tokenizer, "encode", wraps=llm.tokenizer.encode) as encode:
+            assert_refused(reply := await http.post(path, content=body), 400)
+        assert "Shorten" in reply.text
+        assert sum(len(text) for call in encode.call_args_list for text in call.args[0]) < 2 * llm.max_model_len
+
+    run(llm, scenario)
+
+
+def test_an_error_does_not_send_back_all_that_it_quotes(llm):
+    async def scenario(http):
+        reply = await http.post("/v1/completions", json={"prompt": "a", "model": "m" * 100_000})
+        assert reply.status_code == 404 and len(message := reply.json()["error"]["message"]) < MAX_MESSAGE + 10
+        assert message.startswith("The model 'mmm") and "is not served" in message
+
+    run(llm, scenario)
+
+
+def test_all_bodies_together_are_bounded_and_give_their_room_back(llm):
+    async def scenario():
+        app, body = build_app(llm, ServerArgs()), json.dumps(GENERATING["/v1/completions"]).ljust(600)
+        app.user_middleware[-1] = Middleware(LimitBody, most=700, room=1000)
+        async with serving(app) as http:
+            holder = asyncio.create_task(http.post("/v1/completions", content=json.dumps(ENDLESS).ljust(600)))
+            await eventually(lambda: llm.stats().running)
+            assert_refused(reply := await http.post("/v1/completions", content=body), 429)
+            assert reply.headers["retry-after"] == "1" and (await http.get("/health")).status_code == 200
+            holder.cancel()
+            await eventually(lambda: not llm.stats().running)
+            for content, status in [(body, 200), (body * 2, 413), (body, 200)]:
+                assert (await http.post("/v1/completions", content=content)).status_code == status
+
+    asyncio.run(scenario())
 
 
 def test_a_full_server_refuses_every_api_and_then_recovers(llm):

@@ -397,7 +397,7 @@ class ChatModel:
     async def tokenize(self, body: ChatRequest) -> list[int]:
         """The tokens of a request's prompt, however many. Nothing is generated."""
         prompt = (await asyncio.to_thread(self.draft, body)).prompt
-        [tokens] = await asyncio.to_thread(self.llm.tokenizer.encode, [prompt.text or ""], prompt.add_special_tokens)
+        [tokens] = await routes.encode(self.llm, [prompt.text or ""], prompt.add_special_tokens)
         if prompt.images:
             intake = self.llm.preparer.intake
             with routes.renaming(prompt="messages"):

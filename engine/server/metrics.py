@@ -277,7 +277,7 @@ class StatusLine:
         if self.idle and was_idle:
             return None
         return (
-            f"{self.meter.name}: {stats.running} running, {stats.waiting} waiting, {preempted} preempted, "
+            f"{repr(self.meter.name)[1:-1]}: {stats.running} running, {stats.waiting} waiting, {preempted} preempted, "
             f"KV cache {cache_usage(stats):.1%} used, prompts {prompt / seconds:.1f} tokens/s "
             f"({cached / max(prompt, 1):.0%} cached), output {generated / seconds:.1f} tokens/s"
         )

@@ -21,6 +21,7 @@ from typing import Annotated, Any, Literal, Protocol, TypeVar
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from ..params import INT32
 from ..requests import RequestError
 from . import openai as wire
 from .app import ApiError, EventStream, event, json_response, parse, read_json
@@ -133,7 +134,7 @@ async def answer(chat: Chat, narrator: Narrator) -> Response:
 
 # %% ../../nbs/49_responses.ipynb #1bb5c8a8
 Body = TypeVar("Body")
-Limit = Annotated[int, msgspec.Meta(ge=1)]
+Limit = Annotated[int, msgspec.Meta(ge=1, le=INT32)]
 ONE_REPLY: dict[str, list[Any]] = {"n": [1], "prompt_logprobs": []}
 PASSED = {*wire.Options.__struct_fields__, "chat_template_kwargs"} - {*ONE_REPLY, "stream_options"}
 

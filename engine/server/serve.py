@@ -23,7 +23,7 @@ from starlette.middleware.cors import CORSMiddleware
 from ..async_llm import AsyncLLM
 from ..config import ConfigError, EngineArgs, log
 from ..registry import REASONING_PARSERS, TOOL_PARSERS
-from . import anthropic, chat, guard, live, metrics, native, responses, routes, sessions
+from . import anthropic, chat, description, guard, live, metrics, native, responses, routes, sessions
 from .app import ErrorShapes, create_app
 
 # %% ../../nbs/56_serve.ipynb #9bbadbb0
@@ -35,6 +35,7 @@ ROUTERS: list[APIRouter] = [
     sessions.router,  # takes over the /generate of the next
     native.router,
     metrics.router,
+    description.router,
 ]
 ERROR_SHAPES: ErrorShapes = {**anthropic.ERROR_SHAPES}
 

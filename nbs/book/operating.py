@@ -77,3 +77,17 @@ def draw_budgets(budgets: Mapping[str, tuple[float, float, float, float]]) -> No
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=0.5)
     ax.invert_yaxis()
     plt.show()
+
+
+def draw_outcomes(runs: Mapping[str, Mapping[str, int]]) -> None:
+    """For each way of sending the same requests, how many came to each end."""
+    ends = sorted({end for run in runs.values() for end in run}, key=lambda end: (end != "served", end))
+    _, axes = plt.subplots(1, len(runs), figsize=(7.5, 1.0 + 0.24 * len(ends)), sharex=True, sharey=True)
+    for ax, (name, run) in zip(axes, runs.items(), strict=True):
+        counts = [run.get(end, 0) for end in ends]
+        bars = ax.barh(ends, counts, height=0.7, color=[BLUE if end == "served" else GREY for end in ends])
+        ax.bar_label(bars, [str(count or "") for count in counts], padding=3)
+        ax.set(title=name, xlabel="requests")
+        ax.margins(x=0.12)
+    axes[0].invert_yaxis()
+    plt.show()

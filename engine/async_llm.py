@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SHUT_DOWN', 'T', 'LONG_TEXT', 'Results', 'AsyncLLMEngine', 'Command', 'Report', 'Link', 'Steppable', 'start_core',
            'obey', 'answer', 'run_core', 'drain', 'ThreadLink', 'link_to_thread', 'EngineDeadError', 'Life', 'ring',
-           'Watcher', 'Receiver', 'follow', 'text_in', 'Preparer', 'connect', 'EarlyAborts', 'AsyncLLM']
+           'Watcher', 'Calls', 'Receiver', 'follow', 'text_in', 'Preparer', 'connect', 'EarlyAborts', 'AsyncLLM']
 
 # %% ../nbs/39_async.ipynb #3c34fcfc
 import asyncio
@@ -115,7 +115,7 @@ def answer(core: Steppable, number: int, function: str, arguments: list[Any]) ->
         log.exception("%s failed in the core.", function)
         return number, None, f"{type(error).__name__}: {error}"
 
-
+# %% ../nbs/39_async.ipynb #77d700be
 def run_core(
     start: Callable[[], Steppable], receive: Callable[[bool], list[Command]], send: Callable[[Report], None]
 ) -> None:
@@ -214,6 +214,40 @@ class Watcher(Protocol):
         """A generation has ended, and its caller has gone."""
 
 # %% ../nbs/39_async.ipynb #1de6ec47
+class Calls:
+    """The functions that the core's side has been asked to call, and has not answered yet."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[int, Future[Any]] = {}
+        self.numbers = itertools.count()
+        self.lock = threading.Lock()  # or an answer could come before its future is noted
+
+    def make(self, link: Link, function: Callable[..., T], arguments: list[Any]) -> Future[T]:
+        """Send a call, and return its value in the future."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # what has been sent cannot be cancelled
+        with self.lock:
+            number = next(self.numbers)
+            link.send(Command(calls=[(number, f"{function.__module__}:{function.__name__}", arguments)]))
+            self.waiting[number] = future
+        return future
+
+    def settle(self, number: int, value: Any, error: str | None) -> None:
+        """Hand over one of a report's answers."""
+        with self.lock:
+            future = self.waiting.pop(number, None)
+        if future and error:
+            future.set_exception(EngineError(error))
+        elif future:
+            future.set_result(value)
+
+    def fail(self, why: str | None) -> None:
+        """End them all, because the core has."""
+        with self.lock:
+            while self.waiting:
+                self.waiting.popitem()[1].set_exception(EngineDeadError(why))
+
+# %% ../nbs/39_async.ipynb #c70318cd
 class Receiver:
     """A thread that takes the core's reports, detokenizes them, and wakes the tasks that have news."""
 
@@ -221,9 +255,7 @@ class Receiver:
         self.link, self.stats, self.tracker = link, stats, Tracker()
         self.waiters: dict[Generation, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
         self.watchers: list[Watcher] = []
-        self.calls: dict[int, Future[Any]] = {}
-        self.numbers = itertools.count()
-        self.life, self.closed = Life(), False
+        self.calls, self.life, self.closed = Calls(), Life(), False
         self.sending = threading.Lock()
         self.thread = threading.Thread(target=self._listen, name="engine-receiver", daemon=True)
         self.thread.start()
@@ -246,14 +278,9 @@ class Receiver:
 
     def call(self, function: Callable[..., T], arguments: list[Any]) -> Future[T]:
         """The value of a function that the core's side calls, in the future."""
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()  # what has been sent cannot be cancelled
         with self.sending:
             self.check()
-            number = next(self.numbers)
-            self.link.send(Command(calls=[(number, f"{function.__module__}:{function.__name__}", arguments)]))
-            self.calls[number] = future
-        return future
+            return self.calls.make(self.link, function, arguments)
 
     def abort(self, generation: Generation) -> None:
         """End a generation on both sides of the link."""
@@ -266,8 +293,7 @@ class Receiver:
         with self.sending:
             if not self.closed:
                 self.life.ended, self.closed = why, for_good
-            while self.calls:
-                self.calls.popitem()[1].set_exception(EngineDeadError(self.ended))
+            self.calls.fail(self.ended)
         self._wake(list(self.waiters))
 
     def close(self) -> None:
@@ -299,15 +325,7 @@ class Receiver:
             watcher.stepped(report)
         self._wake(ready)
         for answered in report.answers:
-            self._settle(*answered)
-
-    def _settle(self, number: int, value: Any, error: str | None) -> None:
-        with self.sending:
-            future = self.calls.pop(number, None)
-        if future and error:
-            future.set_exception(EngineError(error))
-        elif future:
-            future.set_result(value)
+            self.calls.settle(*answered)
 
     def _wake(self, generations: list[Generation]) -> None:
         bells = defaultdict(list)
@@ -349,7 +367,7 @@ async def follow(receiver: Receiver, generation: Generation) -> AsyncGenerator[R
         for watcher in receiver.watchers:
             watcher.left(generation)
 
-# %% ../nbs/39_async.ipynb #a59f6777
+# %% ../nbs/39_async.ipynb #3e1909a3
 LONG_TEXT = 1 << 16  # characters
 
 
@@ -420,7 +438,7 @@ class Preparer:
             except Exception as error:
                 future.set_exception(error)
 
-
+# %% ../nbs/39_async.ipynb #a59f6777
 def connect(args: EngineArgs, link: Link) -> tuple[Intake, Receiver]:
     """Load the tokenizer and wait for the core's first report. If either fails, close the link."""
     try:

@@ -13,6 +13,7 @@ from book.tiny import SMOL, greedy, oracle, tiny_checkpoint
 from engine import LLM, SamplingParams
 from engine.config import ConfigError, EngineArgs, load_model_config
 from engine.model import families
+from engine.model.rope import SCALINGS, rope_table, unscaled
 from engine.registry import ARCHITECTURES
 
 CPU = {"device": "cpu", "dtype": "float32"}
@@ -126,7 +127,7 @@ def test_table_at_real_sizes(form, theta, scaling, positions, head_dim):
     config, rotary = load_model_config(EngineArgs(folder)), LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))
     assert config.context == (131072 if ORIGINAL in scaling else positions)
     places = torch.tensor([0, 1, 1000, config.context // 2, config.context - 1])
-    cos, sin = families.rope_table(config, config.context)[places].chunk(2, dim=1)
+    cos, sin = rope_table(config, config.context)[places].chunk(2, dim=1)
     torch.testing.assert_close(torch.atan2(sin[1], cos[1]), rotary.inv_freq, rtol=1e-6, atol=0)
     rounding = 1e-6 + 3e-7 * places[:, None] * rotary.inv_freq  # an angle is a float32, good to two or three last bits
     for ours, theirs in zip((cos, sin), rotary(cos, places[None]), strict=True):
@@ -135,7 +136,7 @@ def test_table_at_real_sizes(form, theta, scaling, positions, head_dim):
 
 @pytest.mark.parametrize("kind", ["linear", "llama3", "yarn"])
 def test_the_comparison_notices_a_forgotten_scaling(kind, monkeypatch):
-    monkeypatch.setitem(families.SCALINGS, kind, families.unscaled)
+    monkeypatch.setitem(SCALINGS, kind, unscaled)
     with pytest.raises(AssertionError, match="other (tokens|log-probabilities)"):
         assert_like_transformers(with_rope("rope_scaling", 500.0, *SMALL[kind]), [240])
 

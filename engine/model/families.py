@@ -7,13 +7,6 @@ __all__ = ['dense_decoder', 'llama', 'mistral', 'qwen2', 'qwen3']
 from ..config import ConfigError
 from .layers import MLP, Attention, Block, Decoder, Kit
 
-# %% ../../nbs/27_models.ipynb #cbbeef9c
-# A family that lives in a plugin finds RoPE here too.
-from .rope import SCALINGS, Rope, Scaling, rope_table, unscaled  # noqa: F401
-
-# isort: split
-from .rope import linear_scaling, llama3_scaling, yarn_scaling  # noqa: F401
-
 # %% ../../nbs/27_models.ipynb #d714047a
 def dense_decoder(kit: Kit, mlp_bias: bool = False, **attention: bool) -> Decoder:
     """A stack of identical blocks, with the tensor names that Llama's descendants share."""

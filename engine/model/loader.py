@@ -2,10 +2,10 @@
 
 # %% auto #0
 __all__ = ['SINGLE', 'INDEX', 'COMPLETE', 'Targets', 'EMBEDDING', 'HEAD', 'REDUNDANT', 'MISMATCH', 'FLOATS', 'PACKED',
-           'QUANTIZERS', 'find_file', 'checkpoint_files', 'opened', 'Stored', 'read_headers', 'Intake',
-           'typed_parameters', 'constants_of', 'give_memory', 'targets_of', 'fits', 'check_tensors', 'bytes_of',
-           'copy_file', 'copy_weights', 'has_own_head', 'Foreign', 'quantized', 'build_model', 'invented',
-           'invent_weights', 'load_model']
+           'QUANTIZERS', 'find_file', 'checkpoint_files', 'opened', 'Stored', 'read_headers', 'typed_parameters',
+           'constants_of', 'give_memory', 'targets_of', 'Intake', 'fits', 'check_tensors', 'bytes_of', 'copy_file',
+           'copy_weights', 'has_own_head', 'quantized', 'invented', 'invent_weights', 'build_model', 'load_model',
+           'Foreign']
 
 # %% ../../nbs/28_loader.ipynb #434a1592
 import json
@@ -100,28 +100,9 @@ def read_headers(paths: list[str], naming: Naming = Decoder.naming) -> dict[str,
     return stored
 
 # %% ../../nbs/28_loader.ipynb #d4762650
-@dataclass(frozen=True)
-class Intake:
-    """A target that converts the stored tensor. Axes of length one may be stored or left out."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype  # as stored; float32 stands for any ordinary float
-    put: Callable[[Tensor], object]  # the tensor may be on any device
-    usual: float | None = None  # what an invented model has throughout, if random numbers will not do
-
-    @property
-    def T(self) -> "Intake":  # noqa: N802
-        """The same, for a matrix that is stored the other way round."""
-        return replace(self, shape=self.shape[::-1], put=lambda tensor: self.put(tensor.T))
-
-    def copy_(self, tensor: Tensor) -> None:
-        """Take the tensor in."""
-        self.put(tensor.reshape(self.shape))
+Targets = dict[str, Any]  # by the name in the checkpoint: a Tensor, or something that can be copied to like one
 
 
-Targets = dict[str, Any]  # each is a Tensor or an Intake
-
-# %% ../../nbs/28_loader.ipynb #35ba1d59
 def typed_parameters(model: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
     """A model's empty parameters, in the types that they will have."""
     return {name: like.to(getattr(like, "own_dtype", None) or dtype) for name, like in model.named_parameters()}
@@ -164,6 +145,25 @@ def targets_of(model: nn.Module, stored: Container[str] = ()) -> Targets:
     parts: list[Targets]
     parts = [m.targets_among(stored) if hasattr(m, "targets_among") else getattr(m, "targets", dict)() for m in modules]
     return {name: target for part in parts for name, target in part.items()}
+
+# %% ../../nbs/28_loader.ipynb #116e0603
+@dataclass(frozen=True)
+class Intake:
+    """A target that converts the stored tensor. Axes of length one may be stored or left out."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # as stored; float32 stands for any ordinary float
+    put: Callable[[Tensor], object]  # the tensor may be on any device
+    usual: float | None = None  # what an invented model has throughout, if random numbers will not do
+
+    @property
+    def T(self) -> "Intake":  # noqa: N802
+        """The same, for a matrix that is stored the other way round."""
+        return replace(self, shape=self.shape[::-1], put=lambda tensor: self.put(tensor.T))
+
+    def copy_(self, tensor: Tensor) -> None:
+        """Take the tensor in."""
+        self.put(tensor.reshape(self.shape))
 
 # %% ../../nbs/28_loader.ipynb #31fc7fe1
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -244,29 +244,6 @@ def has_own_head(paths: list[str], naming: Naming = Decoder.naming) -> bool:
     with opened(stored[HEAD].path) as one, opened(stored[EMBEDDING].path) as other:
         return not torch.equal(one.get_tensor(stored[HEAD].name), other.get_tensor(stored[EMBEDDING].name))
 
-# %% ../../nbs/28_loader.ipynb #a758d644
-class Foreign(nn.Module):
-    """A module from another library, made by `build`, whose tensors have the prefix `source` in the checkpoint."""
-
-    def __init__(self, source: str, build: Callable[[], nn.Module]) -> None:
-        super().__init__()
-        thread = threading.get_ident()
-
-        def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-            ours = threading.get_ident() == thread  # the hook is the whole process's
-            return unloaded(*parameter.shape) if ours and not parameter.is_meta else parameter
-
-        with register_module_parameter_registration_hook(empty):  # type: ignore[arg-type]
-            self.source, self.module = source, build().eval()
-
-    def targets(self) -> dict[str, Tensor]:
-        """Where each of the checkpoint's tensors goes. One that has two names goes by the first."""
-        state = self.module.state_dict(prefix=self.source and f"{self.source}.", keep_vars=True)
-        return {name: tensor for tensor, name in {tensor: name for name, tensor in reversed(state.items())}.items()}
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
 # %% ../../nbs/28_loader.ipynb #8f75f6f1
 QUANTIZERS = Registry(  # each takes a kit and the checkpoint's quantization_config, which may be empty
     "quantization",
@@ -294,17 +271,6 @@ def quantized(kit: Kit, asked: str | None) -> Kit:
     return new
 
 # %% ../../nbs/28_loader.ipynb #ba131cff
-def build_model(args: EngineArgs, kit: Kit) -> Decoder:
-    """The model that a checkpoint describes, with no memory yet."""
-    name = kit.config.architecture
-    known = name in ARCHITECTURES.parts or name in ARCHITECTURES.known()
-    ours = quantized(replace(kit, args=args), args.quantization)
-    model: Decoder = ARCHITECTURES.get(name if known else "TransformersForCausalLM")(ours)
-    if ours.linear is not kit.linear and not any(isinstance(part, Linear) for part in model.modules()):
-        raise ConfigError(f"{name} runs on transformers' own layers, which cannot be quantized. Use it in 16 bits.")
-    return kit.config.join(model) if hasattr(kit.config, "join") else model
-
-
 def invented(intake: Intake, generator: torch.Generator) -> Tensor:
     """A tensor that a checkpoint might hold."""
     tensor = torch.empty(intake.shape, device=generator.device)
@@ -324,6 +290,17 @@ def invent_weights(targets: Targets, device: torch.device, seed: int = 0) -> Non
         elif target.is_floating_point():
             drawn = target if target.device == device else torch.empty_like(target, device=device)
             target.copy_(drawn.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=generator))
+
+# %% ../../nbs/28_loader.ipynb #699b7beb
+def build_model(args: EngineArgs, kit: Kit) -> Decoder:
+    """The model that a checkpoint describes, with no memory yet."""
+    name = kit.config.architecture
+    known = name in ARCHITECTURES.parts or name in ARCHITECTURES.known()
+    ours = quantized(replace(kit, args=args), args.quantization)
+    model: Decoder = ARCHITECTURES.get(name if known else "TransformersForCausalLM")(ours)
+    if ours.linear is not kit.linear and not any(isinstance(part, Linear) for part in model.modules()):
+        raise ConfigError(f"{name} runs on transformers' own layers, which cannot be quantized. Use it in 16 bits.")
+    return kit.config.join(model) if hasattr(kit.config, "join") else model
 
 
 def load_model(args: EngineArgs, kit: Kit, pool: SlabPool, dtype: torch.dtype, context: int) -> tuple[Decoder, Arena]:
@@ -349,3 +326,26 @@ def load_model(args: EngineArgs, kit: Kit, pool: SlabPool, dtype: torch.dtype, c
         arena.shrink()
         raise
     return model, arena
+
+# %% ../../nbs/28_loader.ipynb #a758d644
+class Foreign(nn.Module):
+    """A module from another library, made by `build`, whose tensors have the prefix `source` in the checkpoint."""
+
+    def __init__(self, source: str, build: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        thread = threading.get_ident()
+
+        def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+            ours = threading.get_ident() == thread  # the hook is the whole process's
+            return unloaded(*parameter.shape) if ours and not parameter.is_meta else parameter
+
+        with register_module_parameter_registration_hook(empty):  # type: ignore[arg-type]
+            self.source, self.module = source, build().eval()
+
+    def targets(self) -> dict[str, Tensor]:
+        """Where each of the checkpoint's tensors goes. One that has two names goes by the first."""
+        state = self.module.state_dict(prefix=self.source and f"{self.source}.", keep_vars=True)
+        return {name: tensor for tensor, name in {tensor: name for name, tensor in reversed(state.items())}.items()}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)

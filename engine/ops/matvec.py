@@ -115,7 +115,7 @@ class FusedBlock(nn.Module):
         x, _ = ops.add_rmsnorm(total, None, block.mlp_norm.weight, block.eps)
         return total.addmm_(ops.swiglu(gate_up(x)), down.weight.T), None
 
-
+# %% ../../nbs/58_one_token.ipynb #df9b80fa
 def fuse_block(block: nn.Module) -> nn.Module:
     """The fused form of a block made of the plain parts. Any other block may mean something else, and is kept."""
     if type(block) is not Block or type(block.attention) is not Attention or type(block.mlp) is not MLP:

@@ -63,18 +63,21 @@ def row_tables(limits: Limits) -> dict[str, tuple[int, ...]]:
     """The shapes of what the device remembers of each request, and of what it is told about each step."""
     rows = limits.rows + 1
     return {
+        # What it remembers.
         "tokens": (rows, limits.context),
-        "pages": (rows * limits.tables, pages_for(limits.context)),
+        "pages": (rows * limits.tables, pages_for(limits.context)),  # most models have one page table a row
         "computed": (rows,),  # how many of a row's tokens are in the KV cache
         "knobs": (rows, KNOBS),
+        # What it is told.
         "token_rows": (limits.budget,),
         "token_offsets": (limits.budget,),  # each token's place within its chunk
-        "token_shifts": (limits.budget, 3),  # only for a model whose positions have three axes
         "seats": (limits.rows, 4),  # a chunk's row, its count, its last token's place in the step, whether it samples
         "narrow": (limits.rows, 2),
         "wide": (limits.budget, 2),
+        # For prefixes that are read once, and for tokens that have a place in a picture.
         "shared": (limits.rows, 3),
         "skips": (limits.rows,),
+        "token_shifts": (limits.budget, 3),
     }
 
 # %% ../../nbs/34_rows.ipynb #54b61762

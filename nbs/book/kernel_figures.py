@@ -24,6 +24,7 @@ def measured(table: str, x: str, y: str, **where: Any) -> dict[int, float]:
 def draw_times(panels: Mapping[str, Mapping[str, Curve]], xlabel: str) -> None:
     """Microseconds against size. A curve named "predicted" is dashed."""
     figure, axes = plt.subplots(1, len(panels), figsize=(7.5, 3.2), sharey=True, squeeze=False)
+    alike = len(panels) > 1 and len({tuple(curves) for curves in panels.values()}) == 1  # then one legend serves all
     for ax, (title, curves) in zip(axes[0], panels.items(), strict=True):
         for name, curve in curves.items():
             look = {"color": GREY, "ls": "--"} if name == "predicted" else {"marker": "o", "ms": 4}
@@ -33,7 +34,10 @@ def draw_times(panels: Mapping[str, Mapping[str, Curve]], xlabel: str) -> None:
         ax.xaxis.set_minor_locator(NullLocator())
         ax.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         ax.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.3, 0.4)))
-        ax.legend(fontsize=8)
+        if not alike:
+            ax.legend(fontsize=8)
+    if alike:
+        figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     axes[0, 0].set_ylabel("microseconds")
     made = TIMINGS["made"]
     figure.supxlabel(f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}", size=8, c=GREY)
@@ -98,7 +102,7 @@ def draw_shared_memory(cards: Mapping[str, tuple[int, Mapping[str, tuple[str, in
     _, axes = plt.subplots(1, len(cards), figsize=(7.5, 2.6), sharex=True, sharey=True)
     for ax, (card, (limit, heads)) in zip(axes, cards.items(), strict=True):
         bars = ax.barh(list(heads), [size / 1024 for _, size in heads.values()], color=BLUE)
-        ax.bar_label(bars, [tiling for tiling, _ in heads.values()], label_type="center", color="white", size=7)
+        ax.bar_label(bars, [tiling for tiling, _ in heads.values()], padding=5, size=8)
         ax.axvline(limit / 1024, color=RED, ls="--")
         ax.set(title=f"{card}: at most {limit // 1024} KiB", xlabel="KiB of shared memory")
     axes[0].invert_yaxis()

@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import PercentFormatter
 
-from book.style import BLUE, GREY, ORANGE, PALE, PALETTE
+from book.style import BLUE, GREY, INK, ORANGE, PALE, PALETTE, colour
 
 
 def draw_arenas(moments: Mapping[str, Mapping[str, tuple[int, int]]]) -> None:
@@ -36,6 +36,26 @@ def draw_products(tokens: Mapping[str, Sequence[int]], products: Sequence[str]) 
     ax.set_xticks(range(len(products)), products)
     ax.set(ylabel="tokens", ylim=(0, 1.35 * max(map(max, tokens.values()))))
     ax.legend(loc="upper right", ncols=2)
+    plt.show()
+
+
+def draw_board(moments: Mapping[str, tuple[list[list[int]], list[int]]], names: Sequence[str]) -> None:
+    """For each moment, the rows' tokens and how many of each are computed. A row without a name is padding."""
+    figure, axes = plt.subplots(1, len(moments), figsize=(7.5, 0.35 * len(names) + 1.1), sharey=True)
+    for ax, (title, (tokens, computed)) in zip(axes, moments.items(), strict=True):
+        for y, (name, line) in enumerate(zip(names, tokens, strict=True)):
+            for x, token in enumerate(line):
+                done, owned = x < computed[y], name and token
+                fill = (colour(name), 1 if done else 0.25) if owned else PALE
+                ax.add_patch(Rectangle((x - 0.46, y - 0.42), 0.92, 0.84, fc=fill))
+                ax.text(x, y, str(token or ""), ha="center", va="center", color="white" if done else INK)
+        ax.set(title=title, xlabel="position", xlim=(-0.5, len(line) - 0.5), ylim=(len(names) - 0.5, -0.5))
+        ax.set_xticks(range(len(line)))
+        ax.set_yticks(range(len(names)), [f"row {y}: {name or 'padding'}" for y, name in enumerate(names)])
+        ax.spines[:].set_visible(False)
+        ax.tick_params(length=0)
+    key = [Patch(fc=BLUE, label="computed"), Patch(fc=(BLUE, 0.25), label="known to the device, and still to compute")]
+    figure.legend(handles=key, loc="outside lower center", ncols=2)
     plt.show()
 
 

@@ -44,7 +44,7 @@ def draw_memory(meters: dict[str, Meter]) -> None:
 
 def draw_penalties(words: list[str], before: Tensor, after: dict[str, Tensor]) -> None:
     """Each word's logit before and after each penalty."""
-    _, axes = plt.subplots(1, len(after), figsize=(7.5, 2.3), sharey=True)
+    figure, axes = plt.subplots(1, len(after), figsize=(7.5, 2.5), sharey=True)
     places = torch.arange(len(words))
     for ax, (title, bent) in zip(axes, after.items(), strict=True):
         ax.bar(places - 0.19, before, 0.38, color=GREY, label="before")
@@ -52,5 +52,5 @@ def draw_penalties(words: list[str], before: Tensor, after: dict[str, Tensor]) -
         ax.axhline(0, color=INK, lw=0.6)
         ax.set(title=title, xticks=places, xticklabels=words)
     axes[0].set_ylabel("logit")
-    axes[-1].legend(loc="lower left")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     plt.show()

@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import StrMethodFormatter
+from matplotlib.ticker import EngFormatter
 
 from book.style import BLUE, GREY, INK, ORANGE, PALE, PALETTE
 from engine.config import PAGE
@@ -73,7 +73,7 @@ def draw_ideas(
             ax.axvline(value, color=ink, ls="--", lw=1.2)
             ax.text(value, -0.75, f"{label}\n{value:,.0f}", color=ink, ha="center", va="bottom", size=8)
         ax.set(xlabel=f"{name}: output tokens a second", xlim=(2, 2 * limit[name]), ylim=(len(steps) - 0.4, -0.7))
-        ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+        ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     caption(figure, made)
     plt.show()
 

@@ -418,7 +418,9 @@ class Preparer:
         self.long.shutdown(wait=False)
 
     def _tokenized(self, prompt: PromptType) -> Prompt:
-        tokenize(self.intake.tokenizer, [checked := read_prompt(prompt)])
+        if (checked := read_prompt(prompt)).tokens is None:
+            self.intake.check_length(checked.text or "")
+        tokenize(self.intake.tokenizer, [checked])
         return checked
 
     def _work(self) -> None:

@@ -100,9 +100,10 @@ def draw_bisection(logits: Sequence[float], trail: Sequence[tuple[float, float, 
 def draw_shared_memory(cards: Mapping[str, tuple[int, Mapping[str, tuple[str, int]]]]) -> None:
     """For each card: its limit, and for each kind of head the chosen tiling and the bytes that it should take."""
     _, axes = plt.subplots(1, len(cards), figsize=(7.5, 2.6), sharex=True, sharey=True)
+    backing = {"fc": "white", "ec": "none", "pad": 1}
     for ax, (card, (limit, heads)) in zip(axes, cards.items(), strict=True):
         bars = ax.barh(list(heads), [size / 1024 for _, size in heads.values()], color=BLUE)
-        ax.bar_label(bars, [tiling for tiling, _ in heads.values()], padding=5, size=8)
+        ax.bar_label(bars, [tiling for tiling, _ in heads.values()], padding=5, size=8, bbox=backing)
         ax.axvline(limit / 1024, color=RED, ls="--")
         ax.set(title=f"{card}: at most {limit // 1024} KiB", xlabel="KiB of shared memory")
     axes[0].invert_yaxis()

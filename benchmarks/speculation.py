@@ -1,17 +1,22 @@
 """What speculation costs on a GPU, and how many steps it saves with a real model.
 
 PYTHONPATH=.:nbs python benchmarks/speculation.py cost /dev/shm/llama-3.1-8b [--record nbs/data/speculation.json]
-PYTHONPATH=.:nbs python benchmarks/speculation.py steps HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHONPATH=.:nbs python benchmarks/speculation.py steps HuggingFaceTB/SmolLM2-360M-Instruct [--record FILE]
 """
 
 import argparse
+import gc
 import json
 import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from workloads import WORKLOADS, Work
 
 from book.guessing import EDIT, NGRAMS, PERSON, SCHEMA, STORY, by_step
@@ -26,6 +31,27 @@ from engine.speculation.verifier import NGrams, Pace
 
 Row = dict[str, Any]
 STEPS = 20
+LOAD = """def load(path):
+    with open(path) as file:
+        lines = [line.strip() for line in file if line.strip()]
+    header, *rows = [line.split(",") for line in lines]
+    return [dict(zip(header, row)) for row in rows]"""
+QUERY = """SELECT customers.name, COUNT(orders.id) AS order_count
+FROM customers
+JOIN orders ON orders.customer_id = customers.id
+WHERE orders.year = 2023
+GROUP BY customers.name
+ORDER BY order_count DESC;"""
+EDITS = [
+    EDIT,
+    f"Rename the argument path to filename. Reply with the whole code.\n\n```python\n{LOAD}\n```",
+    f"Change the year to 2024. Reply with the whole query.\n\n```sql\n{QUERY}\n```",
+]
+PEOPLE = [
+    PERSON,
+    "Describe this person in JSON: Marie Curie, born in Warsaw in 1867, was a physicist.",
+    "Describe this person in JSON: Charles Darwin, born in Shrewsbury in 1809, was a naturalist.",
+]
 
 
 class Wrong(NGrams):
@@ -60,12 +86,14 @@ def shortened(name: str, divisor: int) -> Work:
 
 def tokens_per_s(core: Core, work: Work, temperature: float = 0.6) -> float:
     """Output tokens a second, from a cold cache. Its memory is given back afterwards."""
+    gc.freeze()  # as a server does: one full collection would be several percent of a short run
     start = time.perf_counter()
     for i, (prompt, count) in enumerate(work):
         core.add(Request(str(i), prompt, count, temperature=temperature, seed=i))
     while core.busy:
         core.step()
     seconds = time.perf_counter() - start
+    gc.unfreeze()
     core.reset_prefix_cache()
     return round(sum(count for _, count in work) / seconds, 1)
 
@@ -119,23 +147,37 @@ def cost(model: str, options: dict[str, Any], shorten: int) -> dict[str, list[Ro
             return {part.__name__: show(part(plain, guessing, shorten)) for part in (checks, waste)}
 
 
+def answers(llm: LLM, questions: list[str], options: dict[str, Any]) -> tuple[list[list[int]], float]:
+    """The tokens of each step, one question at a time, and the seconds of this process's own time."""
+    llm.reset_prefix_cache()
+    start = time.process_time()
+    found = [tokens for question in questions for tokens in by_step(llm, question, 150, **options)]
+    return found, round(time.process_time() - start, 1)
+
+
 def steps(model: str, options: dict[str, Any]) -> Iterator[Row]:
-    """Steps against tokens, for n-grams and for jump-forward. Without speculation they would be equal."""
+    """Steps against tokens, for n-grams and for jump-forward, and the same questions with no drafts."""
     form = {"structured_outputs": StructuredOutputsParams(json=SCHEMA)}
     for config, tasks in [
-        (NGRAMS | {"num_speculative_tokens": 8}, {"edit": (EDIT, {"stop": "```\n"}), "story": (STORY, {})}),
-        ({"method": "jump_forward"}, {"schema": (PERSON, form)}),
+        (NGRAMS | {"num_speculative_tokens": 8}, {"edit": (EDITS, {"stop": "```\n"}), "story": ([STORY], {})}),
+        ({"method": "jump_forward"}, {"schema": (PEOPLE, form)}),
     ]:
         with LLM(model, speculative_config=config, **options) as llm:
-            for task, (question, more) in tasks.items():
-                sizes = [len(tokens) for tokens in by_step(llm, question, 150, **more)]
-                saved = round(1 - len(sizes) / sum(sizes), 2)
+            scheduler = llm.llm_engine.core.loop.scheduler
+            for task, (questions, more) in tasks.items():
+                drafted, seconds = answers(llm, questions, more)
+                with patch.object(scheduler, "drafts", None):
+                    plain, plain_seconds = answers(llm, questions, more)
                 yield {
                     "method": config["method"],
                     "task": task,
-                    "tokens": sum(sizes),
-                    "steps": len(sizes),
-                    "saved": saved,
+                    "questions": len(questions),
+                    "plain_steps": len(plain),
+                    "steps": len(drafted),
+                    "saved": round(1 - len(drafted) / len(plain), 2),
+                    "same_tokens": [*chain(*drafted)] == [*chain(*plain)],
+                    "plain_cpu_seconds": plain_seconds,
+                    "cpu_seconds": seconds,
                 }
 
 
@@ -154,10 +196,13 @@ def main() -> None:
     cli.add_argument("model")
     cli.add_argument("--args", type=json.loads, default={}, help='engine options, such as {"load_format": "dummy"}')
     cli.add_argument("--shorten", type=int, default=1, help="divide the long contexts and mixed's lengths by this")
-    cli.add_argument("--record", help="a file for the figures of cost")
+    cli.add_argument("--record", help="a file for the figures")
     opts = cli.parse_args()
     if opts.what == "steps":
-        show(steps(opts.model, opts.args))
+        made = {"script": "benchmarks/speculation.py", "model": opts.model, "threads": torch.get_num_threads()}
+        tasks = show(steps(opts.model, opts.args))
+        if opts.record:
+            Path(opts.record).write_text(json.dumps({"made": made, "tasks": tasks}, indent=1) + "\n")
         return
     figures = cost(opts.model, opts.args, opts.shorten)
     if opts.record:

@@ -215,7 +215,7 @@ def test_only_a_waiting_batch_is_given_away(policy):
     assert news.gave_away and not news.moves
     news = engine.order(give_away=["A", "B", "C"])
     assert [move.request.id for move in news.moves] == ["C0", "C1"]  # B is on the device already
-    assert news.load.batches == {"A": 2, "B": 2}
+    assert [model for model, batch in engine.worker.desk.batches.items() if batch.promises] == ["A", "B"]
     engine.run()
     assert sorted(engine.ended) == ["A0", "A1", "B0", "B1"]
 
@@ -230,13 +230,13 @@ def test_times_are_corrected():
     assert batch.step_seconds == pytest.approx(0.02, rel=0.05) and batch.load_seconds == pytest.approx(0.3)
 
 
-def test_the_load_says_who_waits_runs_and_is_resident():
+def test_the_load_says_who_runs_and_is_resident():
     engine = Engine("AB")
     engine.ask("A", "a")
     engine.run(until=0.1)
     engine.ask("B", "b", prompt=1000)
     load = engine.step().load
-    assert (load.batches, load.running, load.resident) == ({"A": 1, "B": 1}, "A", ["A"])
+    assert (load.running, load.resident) == ("A", ["A"])
 
 
 def test_a_growing_cache_parks_the_idle():
@@ -267,7 +267,7 @@ def test_every_request_ends_once_and_leaves_nothing(policy, role):
     engine.run()
     ends = Counter([*engine.ended, *(move.request.id for news in engine.news for move in news.moves)])
     assert set(ends.values()) == {1} and ends.keys() | aborted == asked.keys()
-    assert not any(batch.context or batch.owed for batch in engine.worker.desk.batches.values())
+    assert not any(batch.context for batch in engine.worker.desk.batches.values())
     assert not any(core.busy or core.ledger.used for core in engine.stage.cores.values())
     assert not any(engine.worker.desk.held.values())
 

@@ -50,9 +50,8 @@ class Order:
 # %% ../../nbs/71_messages.ipynb #2f0f0daf
 @dataclass(slots=True)
 class Load:
-    """How much an engine has to do."""
+    """What is on an engine's device."""
 
-    batches: dict[str, int] = field(default_factory=dict)  # the requests of each model that has any
     running: str | None = None  # the model whose turn it is
     resident: list[str] = field(default_factory=list)  # the models on the device, or on their way to it
 

@@ -67,7 +67,7 @@ class Promise:
     arrival: float
     due: float
     output: list[int]
-    owed: int  # tokens to compute before its first one here, and 0 once that has come
+    begun: bool = False  # this engine has given it a token
 
 
 @dataclass(eq=False)
@@ -83,7 +83,6 @@ class Batch:
     began: float = -inf  # when its latest turn began, not counting the wait for its weights
     ended: float = -inf  # when its latest turn ended
     context: int = 0  # the tokens of all its requests
-    owed: int = 0  # the sum of its promises'
     preemptions: int = 0  # its core's count, when its latest turn ended
     scale: float = 1.0  # steps take this many times what the profile says
     loaded: float | None = None  # how long loads really take

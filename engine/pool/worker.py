@@ -47,9 +47,8 @@ class Desk:
             self.stage.unpack(move.model, request, move.parcel)
         arrival, length = self.clock() - move.age, len(request.prompt) + len(request.output)
         due = arrival + batch.entry.ttft + len(request.output) * batch.entry.tbt
-        owed = max(1, length - (move.parcel.tokens if move.parcel else 0))
-        batch.promises[request.id] = Promise(request, arrival, due, list(request.output), owed)
-        batch.context, batch.owed = batch.context + length, batch.owed + owed
+        batch.promises[request.id] = Promise(request, arrival, due, list(request.output))
+        batch.context += length
         self.changes += 1
         self.held[move.model][request.id] = request
         self.admit(batch, [] if self.gates else [request.id])
@@ -68,8 +67,8 @@ class Desk:
                 promise.output += update.tokens
                 promise.due += tbt * len(update.tokens)
                 tokens += len(update.tokens)
-                if promise.owed:
-                    batch.owed, promise.owed = batch.owed - promise.owed, 0
+                if not promise.begun:
+                    promise.begun = True
                     self.changes += 1
                 if update.finish_reason:
                     self.forget(batch, update.request_id)
@@ -82,7 +81,6 @@ class Desk:
         if promise := batch.promises.pop(request_id, None):
             self.held[batch.entry.name].pop(request_id, None)
             batch.context -= len(promise.request.prompt) + len(promise.output)
-            batch.owed -= promise.owed
             self.changes += 1
 
 # %% ../../nbs/73_worker.ipynb #cdfcd22a
@@ -125,10 +123,8 @@ def publish(desk: Desk, running: Batch | None) -> News:
             report.stats = desk.stage.core(model).stats()
             report.stats.waiting += len(desk.held[model])
     if desk.changes != desk.told:
-        busy = {model: batch for model, batch in desk.batches.items() if batch.promises}
         resident = [model for model, batch in desk.batches.items() if batch.state != "parked"]
-        sizes = {model: len(batch.promises) for model, batch in busy.items()}
-        news.load = Load(sizes, running.entry.name if running else None, resident)
+        news.load = Load(running.entry.name if running else None, resident)
     news.now, desk.told = desk.clock(), desk.changes
     return news
 
@@ -410,7 +406,7 @@ class Worker:
         self.turns.step()
         if self.role == "prefill" and (batch := self.turns.current):
             self.turns.settle()
-            let_go(self.desk, batch, [name for name, promise in batch.promises.items() if not promise.owed])
+            let_go(self.desk, batch, [name for name, promise in batch.promises.items() if promise.begun])
             if not batch.promises:
                 self.turns.end()
         self.doorman.tend()

@@ -2,9 +2,9 @@
 
 # %% auto #0
 __all__ = ['TILINGS4', 'UNPACK_FROM', 'Packed', 'pack_levels', 'pack_grids', 'unpack', 'deal', 'add_place', 'fetch',
-           'matvec4_kernel', 'matvec4_settings', 'matvec4', 'widen_place', 'widen', 'matmul4_kernel',
-           'add_parts_kernel', 'Tiling4', 'choose_tiling4', 'matmul4', 'unpack4_kernel', 'unpack_in_triton', 'linear4',
-           'grouped4_kernel', 'grouped4']
+           'matvec4_kernel', 'matvec4', 'widen_place', 'widen', 'add_product', 'matmul4_kernel', 'add_parts_kernel',
+           'Tiling4', 'choose_tiling4', 'matmul4', 'unpack4_kernel', 'unpack_in_triton', 'linear4', 'grouped4_kernel',
+           'grouped4']
 
 # %% ../../nbs/69d_four_bits.ipynb #60f1d7c8
 from typing import NamedTuple
@@ -130,11 +130,6 @@ def matvec4_kernel(
             tl.store(new_residual + some, added, some < INPUTS)
 
 # %% ../../nbs/69d_four_bits.ipynb #681ae969
-def matvec4_settings(inputs: int, gated: bool) -> tuple[int, int]:
-    """A program's rows, and the chunks of each that it reads at a time: one for each thread."""
-    return 8, min(128, power_of_two(inputs // 32))
-
-
 def matvec4(
     x: Tensor,
     matrix: Packed,
@@ -146,7 +141,8 @@ def matvec4(
     gated: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`matvec` for a packed matrix, whose outputs are a multiple of eight."""
-    (outputs, inputs, _), (rows, chunks) = matrix.sizes, matvec4_settings(x.shape[1], gated)
+    outputs, inputs, _ = matrix.sizes
+    rows, chunks = 8, min(128, power_of_two(inputs // 32))  # a chunk for each thread; the best of a dozen on an H100
     assert x.shape == (1, inputs) and outputs % rows == 0 and not (gated and bias is not None)
     out, total = x.new_empty(1, outputs // 2 if gated else outputs), x if residual is None else torch.empty_like(x)
     matvec4_kernel[(outputs // rows,)](
@@ -185,6 +181,15 @@ def widen(
     chunks = tl.reshape(tl.join(even, odd), (rows.shape[0], GROUP // 32, 8, 4))  # (rows, chunk, word, place)
     return tl.reshape(tl.permute(chunks, (0, 1, 3, 2)), (rows.shape[0], GROUP))
 
+# %% ../../nbs/69d_four_bits.ipynb #2854a1b0
+@triton.jit
+def add_product(total, weights, vectors, PTX: tl.constexpr):
+    """total + weights @ vectors, finished before anything can overwrite the weights."""
+    total = tl.dot(weights, vectors, total, input_precision="ieee")
+    if PTX:
+        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
+    return total
+
 # %% ../../nbs/69d_four_bits.ipynb #5cef7c5a
 @triton.jit(do_not_specialize=["tokens", "share"])
 def matmul4_kernel(
@@ -196,12 +201,10 @@ def matmul4_kernel(
     token, split = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :], tl.program_id(2)
     lines = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     rows, total = lines % OUTPUTS, tl.zeros((ROWS, TOKENS), tl.float32)
-    start, end = split * share, tl.minimum(split * share + share, INPUTS // GROUP)
-    tl.assume(start < end)  # if the loop might not run, the assembler makes each product wait for the one before
-    for group in range(start, end):
+    for group in range(split * share, tl.minimum(split * share + share, INPUTS // GROUP)):
         weights = widen(words, grids, rows, group, OUTPUTS, INPUTS, GROUP, x.dtype.element_ty, PTX)
         vectors = tl.load(x + token * INPUTS + group * GROUP + tl.arange(0, GROUP)[:, None], token < tokens, 0.0)
-        total = tl.dot(weights, vectors, total, input_precision="ieee")
+        total = add_product(total, weights, vectors, PTX)
     if bias is not None:
         total += tl.load(bias + rows, split == 0, 0.0).to(tl.float32)
     tl.store(out + (split * tokens + token) * OUTPUTS + lines, total, (token < tokens) & (lines < OUTPUTS))
@@ -228,10 +231,10 @@ class Tiling4(NamedTuple):
 
 
 TILINGS4 = {  # by the most tokens
-    16: Tiling4(64, 16, 4, 4, 4),
+    16: Tiling4(128, 16, 4, 4, 2),
     32: Tiling4(64, 32, 4, 4, 4),
     64: Tiling4(128, 64, 4, 4, 2),
-    float("inf"): Tiling4(128, 128, 4, 3, 1),
+    float("inf"): Tiling4(128, 128, 4, 3, 2),
 }
 
 
@@ -253,11 +256,10 @@ def matmul4(
     tiling, groups = choose_tiling4(64 if steady else tokens, x.element_size(), card), inputs // group
     tiles = -(-tokens // tiling.tokens), -(-outputs // tiling.rows)
     splits = 1 if steady else max(1, min(tiling.crowd * card.multiprocessors // (tiles[0] * tiles[1]), groups // 4, 8))
-    share, out = -(-groups // splits), x.new_empty(tokens, outputs)
-    splits = -(-groups // share)  # so that none is left without a group
+    out = x.new_empty(tokens, outputs)
     parts = out if splits == 1 else x.new_empty(splits, tokens, outputs, dtype=torch.float32)
     matmul4_kernel[(*tiles, splits)](
-        x, *matrix, bias, parts, tokens, share, *matrix.sizes, tiling.rows, tiling.tokens, x.is_cuda,
+        x, *matrix, bias, parts, tokens, -(-groups // splits), *matrix.sizes, tiling.rows, tiling.tokens, x.is_cuda,
         num_warps=tiling.warps, num_stages=tiling.stages, **options,
     )  # fmt: skip
     if splits > 1:
@@ -322,7 +324,7 @@ def grouped4_kernel(
         rows, total = lines % OUTPUTS, tl.zeros((ROWS, PAIRS), tl.float32)
         for group in range(INPUTS // GROUP):
             weights = widen(own_words, own_grids, rows, group, OUTPUTS, INPUTS, GROUP, x.dtype.element_ty, PTX)
-            total = tl.dot(weights, tl.load(right + group * GROUP), total, input_precision="ieee")
+            total = add_product(total, weights, tl.load(right + group * GROUP), PTX)
         if shares is not None:
             total *= tl.load(shares + pairs)
         tl.store(out + pairs * OUTPUTS + lines, total, (places < count) & (lines < OUTPUTS))

@@ -4,6 +4,7 @@ python -m book.ahead CAPABILITY HEAD_DIM:GROUP:DTYPE ...
 """
 
 import json
+import re
 import sys
 from typing import Any
 from unittest.mock import patch
@@ -124,6 +125,8 @@ def main(capability: str, *shapes: str) -> None:
             options["EARLY"] = options["launch_pdl"] = int(capability) >= 90
         args = tuple(name == "PTX" or value for name, value in zip(kernel.arg_names, args, strict=False))
         compiled = compile_launch(kernel, int(capability), args, options)
+        if "PTX" in kernel.arg_names:  # these unpack into registers that a product left in flight would still read
+            assert not re.search(r"wgmma\.wait_group\S* [1-9]", compiled.asm["ptx"]), compiled.name
         wide = dict(zip(kernel.arg_names, args, strict=False)).get("WIDE", False)
         print(json.dumps({"kernel": compiled.name, "shape": shape, "wide": wide, "shared": compiled.metadata.shared}))
 

@@ -13,7 +13,18 @@ from engine import LLM, SamplingParams
 from engine.model.experts import route, route_in_triton
 from engine.ops import reference
 from engine.ops.backends import current_card
-from engine.ops.int4 import Packed, grouped4, linear4, matvec4, pack_grids, pack_levels, unpack, unpack_in_triton
+from engine.ops.int4 import (
+    TILINGS4,
+    Packed,
+    Tiling4,
+    grouped4,
+    linear4,
+    matvec4,
+    pack_grids,
+    pack_levels,
+    unpack,
+    unpack_in_triton,
+)
 
 SMALL = {"max_num_batched_tokens": 100, "max_num_seqs": 7}
 
@@ -40,6 +51,20 @@ def test_every_way_of_multiplying(inputs, group, dtype):
     result, new_residual = matvec4(x[:1], matrix, residual=x[1:2], gains=x[2], eps=1e-5, gated=True)
     assert relative_error(result, reference.swiglu(normed @ weights.T)) < 0.006
     assert torch.equal(new_residual, total.to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tiling"),
+    [*((min(most, 500), line) for most, line in TILINGS4.items()), (128, Tiling4(128, 64, 8, 4, 1))],
+)
+def test_no_weights_are_overwritten_while_busy_matrix_units_read_them(monkeypatch, tokens, tiling):
+    monkeypatch.setattr("engine.ops.int4.TILINGS4", {tokens: tiling})
+    torch.manual_seed(0)
+    words, grids = packed(256, 4096, 128)
+    matrix, x = Packed(words.repeat(112, 1), grids.repeat(1, 112)), torch.randn(tokens, 4096, device="cuda").bfloat16()
+    first, *others = (linear4(x, matrix, None, current_card()) for _ in range(20))
+    assert relative_error(first, x.float() @ unpack(matrix, torch.float32).T) < 0.006
+    assert all(torch.equal(first, other) for other in others)
 
 
 @pytest.mark.parametrize("tokens", [1, 300])

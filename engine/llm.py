@@ -19,6 +19,7 @@ from .params import LoRARequest, RequestOutput, RequestOutputKind, SamplingParam
 from .registry import Registry
 from .requests import Stats
 from .runner.graphs import no_collection
+from .scheduler.scheduler import uninterrupted
 from .text import images_in, load_tokenizer
 
 # %% ../nbs/38_llm.ipynb #e7348951
@@ -99,9 +100,12 @@ class LLMEngine:
 
     def cancel(self, generations: Sequence[Generation]) -> None:
         """Drop whatever either side still holds of these generations."""
-        for generation in generations:
-            self.tracker.abort(generation)
-        self._release(request.id for generation in generations for request in generation.requests)
+        with uninterrupted():  # or a second Ctrl-C would leave some that no one will ever collect
+            for generation in generations:
+                self.tracker.abort(generation)
+                for request in generation.requests:
+                    self.core.abort(request.id)
+        self._release([])
 
     def _release(self, ids: Iterable[str]) -> None:
         for request_id in ids:

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['TILINGS', 'LIBRARY_FROM', 'BAND', 'prepare_kernel', 'generation', 'readable', 'widened', 'Prepared', 'prepare',
-           'factors', 'scaled_dot', 'scaled_kernel', 'fit', 'multiply', 'scaled_matvec_kernel', 'matvec_settings',
-           'scaled_matvec', 'Fp8Block', 'KernelLinear', 'scaled_grouped_kernel', 'scaled_mix', 'KernelExperts']
+           'factors', 'scaled_dot', 'scaled_kernel', 'fit', 'multiply', 'scaled_matvec_kernel', 'scaled_matvec',
+           'Fp8Block', 'KernelLinear', 'scaled_grouped_kernel', 'scaled_mix', 'KernelExperts']
 
 # %% ../../nbs/69b_fp8_kernels.ipynb #8f59d4ae
 from functools import lru_cache
@@ -108,13 +108,13 @@ def factors(x_scales, tokens, scales, lines, group, OUTPUTS: tl.constexpr, GROUP
 @triton.jit
 def scaled_dot(
     x, x_scales, tokens, bits, scales, lines,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Some tokens times some lines of a matrix, scales and all: (tokens, lines)."""
     depths = tl.arange(0, DEPTH)
     left, right = bits + lines[:, None] * INPUTS + depths[None, :], x + tokens[None, :] * INPUTS + depths[:, None]
     total = tl.zeros((lines.shape[0], tokens.shape[0]), tl.float32)
-    for start in range(0, INPUTS, DEPTH):
+    for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
         inside = (start + depths < INPUTS) | (INPUTS % DEPTH == 0)
         weights, vectors = tl.load(left + start, inside[None, :], 0.0), tl.load(right + start, inside[:, None], 0.0)
         if x_scales is None:
@@ -132,7 +132,7 @@ def scaled_dot(
 @triton.jit(do_not_specialize=["count"])
 def scaled_kernel(
     x, x_scales, bits, scales, bias, out, count, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program: ROWS tokens times COLUMNS lines. A band of tokens meets every line while it is in the cache."""
     take_turn(EARLY)
@@ -140,7 +140,7 @@ def scaled_kernel(
     if first < count:
         tokens, lines = (first + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         rows = tl.minimum(tokens, count - 1)
-        total = scaled_dot(x, x_scales, rows, bits, scales, lines % OUTPUTS, OUTPUTS, INPUTS, GROUP, DEPTH)
+        total = scaled_dot(x, x_scales, rows, bits, scales, lines % OUTPUTS, OUTPUTS, INPUTS, GROUP, DEPTH, STAGES)
         if bias is not None:
             total += tl.load(bias + lines % OUTPUTS).to(tl.float32)[None, :]
         real = (tokens < count)[:, None] & (lines < OUTPUTS)[None, :]
@@ -149,11 +149,11 @@ def scaled_kernel(
 # %% ../../nbs/69b_fp8_kernels.ipynb #0e38ed28
 TILINGS = {  # by the most tokens
     16: Tiling(16, 64, 256, 4, 5),
-    64: Tiling(64, 64, 256, 4, 4),
-    512: Tiling(64, 128, 128, 4, 4),
+    32: Tiling(32, 64, 256, 4, 4),
+    64: Tiling(64, 64, 256, 4, 6),
     float("inf"): Tiling(128, 128, 128, 8, 4),
 }
-LIBRARY_FROM = 1  # tokens
+LIBRARY_FROM = 65  # tokens
 BAND = 8  # tiles of tokens
 
 
@@ -165,7 +165,8 @@ def fit(tiling: Tiling, x: Prepared, group: int, card: Card) -> Tiling:
     if group:  # a group's sum needs registers beside the total's
         columns, depth = min(columns, 128), min(depth, group)
     depth = min(depth, 256 // size)
-    return Tiling(rows, columns, depth, warps, min(stages, card.shared_bytes // ((rows * size + columns) * depth)))
+    stage = (rows * size + columns) * depth + 4 * (rows + columns)  # bytes of numbers, and of scales
+    return Tiling(rows, columns, depth, warps, min(stages, card.shared_bytes // stage))
 
 
 def multiply(
@@ -176,12 +177,12 @@ def multiply(
     usual = bits.is_cuda and generation(bits.device) == (9, 0) and x.dtype == torch.bfloat16 and not matrix.group
     if usual and not steady and x.scales is not None and tokens >= LIBRARY_FROM and outputs % 16 == inputs % 16 == 0:
         return torch._scaled_mm(x.numbers, bits.T, x.scales, matrix.scales, bias, None, x.dtype, use_fast_accum=True)
-    line = next(line for most, line in TILINGS.items() if (256 if steady else tokens) <= most)
+    line = next(line for most, line in TILINGS.items() if (float("inf") if steady else tokens) <= most)
     tiling = fit(line, x, matrix.group, card)
     out, tiles = bits.new_empty(tokens, outputs, dtype=x.dtype), -(-tokens // tiling.rows)
     scaled_kernel[min(tiles, BAND), -(-outputs // tiling.columns), -(-tiles // BAND)](
         x.numbers.contiguous(), x.scales, bits, matrix.scales, bias, out, tokens, outputs, inputs, matrix.group,
-        *tiling[:3], num_warps=tiling.warps, num_stages=tiling.stages, **early(out.device),
+        *tiling[:3], tiling.stages, num_warps=tiling.warps, **early(out.device),
     )  # fmt: skip
     return out
 
@@ -227,22 +228,17 @@ def scaled_matvec_kernel(
     tl.store(out + places, result, places < (OUTPUTS // 2 if GATED else OUTPUTS))
 
 
-def matvec_settings(outputs: int, inputs: int) -> tuple[int, int, int]:
-    """A program's rows, the columns that it reads at once, and its warps."""
-    block = max(16, min(power_of_two(inputs), 2048))
-    return 8, block, 4
-
-
 def scaled_matvec(
     x: Tensor, matrix: Matrix, bias: Tensor | None = None, *,
     residual: Residual = None, gains: Residual = None, eps: float = 0.0, gated: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`matvec` for an FP8 matrix."""
-    (outputs, inputs), (rows, block, warps) = matrix.bits.shape, matvec_settings(*matrix.bits.shape)
+    outputs, inputs = matrix.bits.shape
+    rows, block = 4, max(16, min(power_of_two(inputs), 2048))  # the best of ten settings on Llama-3.1-8B
     out, total = x.new_empty(1, outputs // 2 if gated else outputs), x if residual is None else torch.empty_like(x)
     scaled_matvec_kernel[(-(-outputs // rows),)](
         x, readable(matrix), matrix.scales, bias, out, residual, total, gains, eps,
-        outputs, inputs, matrix.group, gated, rows, block, num_warps=warps, **early(x.device),
+        outputs, inputs, matrix.group, gated, rows, block, num_warps=4, **early(x.device),
     )  # fmt: skip
     return out, total
 
@@ -287,7 +283,8 @@ class KernelLinear(Fp8Linear):
 def scaled_grouped_kernel(
     x, x_scales, bits, scales, out, shares, members, counts, tokens, EXPERTS: tl.constexpr, ALL: tl.constexpr,
     ACTIVE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUPS: tl.constexpr, GROUP: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """One program: ROWS of an expert's pairs times COLUMNS of its FP8 matrix's outputs."""
     take_turn(EARLY)
@@ -297,7 +294,7 @@ def scaled_grouped_kernel(
         pairs, real, lines, across = find_tile(members + expert * tokens, count, number, OUTPUTS, GATED, ROWS, COLUMNS)
         rows = (pairs // ACTIVE if GATED else pairs).to(tl.int64)
         its_bits, its_scales = bits + skipped * INPUTS, scales + skipped * GROUPS
-        total = scaled_dot(x, x_scales, rows, its_bits, its_scales, lines, OUTPUTS, INPUTS, GROUP, DEPTH)
+        total = scaled_dot(x, x_scales, rows, its_bits, its_scales, lines, OUTPUTS, INPUTS, GROUP, DEPTH, STAGES)
         finish_tile(total, out, shares, pairs, real, across, OUTPUTS, GATED)
 
 
@@ -311,8 +308,8 @@ def scaled_mix(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, card:
         programs = plain.most_tiles(tokens * active, experts, tiling.rows) * -(-outputs // tiling.columns)
         scaled_grouped_kernel[(programs,)](
             *ready[:2], readable(matrix), matrix.scales, x, *routing, tokens, experts, power_of_two(experts), active,
-            outputs, inputs, matrix.scales.shape[1], matrix.group, gated, *tiling[:3],
-            num_warps=tiling.warps, num_stages=tiling.stages, **early(x.device),
+            outputs, inputs, matrix.scales.shape[1], matrix.group, gated, *tiling[:3], tiling.stages,
+            num_warps=tiling.warps, **early(x.device),
         )  # fmt: skip
     return x.view(tokens, active, -1).sum(1)
 

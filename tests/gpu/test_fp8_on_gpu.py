@@ -31,7 +31,7 @@ def make(request, monkeypatch):
     return lambda *shape: random_matrix(*shape, group=group, rounds_inputs=rounds, device="cuda")
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(3, torch.bfloat16), (1100, torch.bfloat16), (50, torch.float16)])
+@pytest.mark.parametrize(("tokens", "dtype"), [*((n, torch.bfloat16) for n in (3, 20, 50, 1100)), (70, torch.float16)])
 def test_products(make, tokens, dtype):
     matrix, x, bias = make(1040, 4096), random(tokens, 4096, dtype=dtype), random(1040, dtype=dtype)
     ours = fp8.multiply(fp8.prepare(x, matrix), matrix, bias, current_card())

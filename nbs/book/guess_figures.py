@@ -92,3 +92,67 @@ def draw_prices(ratios: Mapping[str, tuple[float, float]], made: Any) -> None:
     figure.legend(loc="outside right center")
     caption(figure, made)
     plt.show()
+
+
+def draw_page(own: int, wider: int, guest: int) -> None:
+    """A page of `wider` layers, of which the target uses `own` and a draft model cuts the rest into `guest`."""
+    _, ax = plt.subplots(figsize=(7.5, 1.5))
+    box(ax, 0, 0, wider, "", GREY)
+    ax.text(wider / 2, 0, "one page: 16 tokens", ha="center", va="center", color="white")
+    for layer in range(own):
+        box(ax, layer, 1, 1, "", BLUE)
+    for layer in range(guest):
+        box(ax, own + layer * (wider - own) / guest, 1, (wider - own) / guest, "", GREEN)
+    legend = {f"the target's {own} layers": BLUE, f"the draft model's {guest}": GREEN}
+    rows(ax, ["the ledger sees", "the kernels see"], wider, legend)
+    plt.show()
+
+
+def draw_reads(reads: Sequence[tuple[int, list[int], bool]]) -> None:
+    """What a draft model read, from (the step, the positions, whether it was catching up)."""
+    steps, width = reads[-1][0], 1 + max(max(positions) for _, positions, _ in reads)
+    _, ax = plt.subplots(figsize=(7.5, 0.2 * steps + 1))
+    for step, positions, behind in reads:
+        for position in positions:
+            box(ax, position, step - 1, 1, "", ORANGE if behind else GREEN)
+    rows(ax, [f"step {step + 1}" for step in range(steps)], width, {"catching up": ORANGE, "in a round": GREEN})
+    ax.set_xticks([x + 0.5 for x in range(0, width, 5)], map(str, range(0, width, 5)))
+    ax.set_xlabel("position")
+    plt.show()
+
+
+def draw_pairs(text: Sequence[str], drafts: Sequence[str]) -> None:
+    """The pairs that an EAGLE head reads at each position, and what it makes of them."""
+    words, known = [*text, *drafts], len(text) - 1
+    _, ax = plt.subplots(figsize=(7.5, 2.1))
+    for x in range(len(words) - 2):
+        guessed = x >= known
+        box(ax, x + 0.1, 0, 0.8, f"after\n{words[x]}", GREEN if guessed else BLUE)
+        box(ax, x + 0.1, 1, 0.8, words[x + 1], GREEN if guessed else BLUE)
+        if x >= known - 1:
+            box(ax, x + 0.1, 2.3, 0.8, words[x + 2], GREEN)
+            ax.annotate("", (x + 0.5, 1.9), (x + 0.5, 1.4), arrowprops={"arrowstyle": "->", "color": INK})
+        if guessed:
+            ax.annotate("", (x + 0.1, 1), (x - 0.1, 2.3), arrowprops={"arrowstyle": "->", "color": GREY})
+    rows(ax, ["", "", ""], len(words) - 2, {"from the target": BLUE, "from the head": GREEN})
+    ax.set_yticks([0, 1, 2.3], ["the state", "the next token", "its draft"])
+    ax.set_xticks([x + 0.5 for x in range(len(words) - 2)], [f"position {x}" for x in range(len(words) - 2)])
+    ax.set_ylim(2.8, -0.5)
+    ax.xaxis.tick_top()
+    plt.show()
+
+
+def draw_acceptance(shares: Mapping[str, Mapping[str, float]], needed: Mapping[str, float]) -> None:
+    """The share of drafts that were right, for each way of sampling and each task, and where drafts begin to pay."""
+    figure, ax = plt.subplots(figsize=(7.5, 2.5))
+    for side, (label, tasks) in enumerate(shares.items()):
+        bars = ax.barh([y + 0.38 * side - 0.19 for y in range(len(tasks))], list(tasks.values()), 0.36, label=label)
+        ax.bar_label(bars, fmt="{:.0%}", padding=3, size=8)
+    for label, share in needed.items():
+        ax.axvline(share, c=INK, lw=0.8, ls=":")
+        ax.text(share, -0.55, label, ha="center", va="bottom", size=8, color=INK)
+    ax.set_yticks(range(len(tasks)), list(tasks))
+    ax.set(xlabel="drafts that were right, of those that were tried", xlim=(0, 1.05), ylim=(len(tasks) - 0.5, -0.5))
+    ax.xaxis.set_major_formatter("{x:.0%}")
+    figure.legend(loc="outside right center")
+    plt.show()

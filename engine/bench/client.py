@@ -49,7 +49,7 @@ async def read_stream(reply: aiohttp.ClientResponse, outcome: Outcome, now: Call
     outcome.input_tokens, outcome.output_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
     outcome.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
 
-# %% ../../nbs/92_bench_http.ipynb #f2fdb10f
+# %% ../../nbs/92_bench_http.ipynb #e870ea5d
 FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError)
 NONSENSE = (ValueError, LookupError, TypeError, AttributeError)  # what JSON of the wrong shape leads to
 
@@ -85,7 +85,7 @@ class Server:
             raise ConfigError(f"The server has no model {name!r}. {did_you_mean(name, names)}")
         return name or first
 
-
+# %% ../../nbs/92_bench_http.ipynb #f2fdb10f
 async def run_online(
     server: Server, model: str | None, jobs: Sequence[Job], max_concurrency: int | None = None, **sampling: Any
 ) -> list[Outcome]:

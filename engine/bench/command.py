@@ -118,7 +118,7 @@ def table(result: Mapping[str, Any]) -> str:
         lines += ["", *errors[:5], *[f"And {len(errors) - 5} other reasons."] * (len(errors) > 5)]
     return "\n".join(lines)
 
-# %% ../../nbs/93_bench_command.ipynb #1769a7fa
+# %% ../../nbs/93_bench_command.ipynb #56f75308
 def describe(llm: "LLM") -> dict[str, Any]:
     """What an engine runs on and with, and the limits that it chose."""
     import torch
@@ -138,7 +138,7 @@ def describe(llm: "LLM") -> dict[str, Any]:
         "engine": asdict(llm.llm_engine.intake.args) | {"chosen": chosen | {"threads": torch.get_num_threads()}},
     }
 
-
+# %% ../../nbs/93_bench_command.ipynb #1769a7fa
 @dataclass
 class Report:
     """What to say about a run, and where."""
@@ -158,11 +158,8 @@ class Report:
         if self.notes and not self.output_json:
             raise ConfigError("--metadata is kept in the JSON. Give --output-json too.")
         for path in filter(None, (self.output_json, self.plot)):
-            if (
-                path.is_dir()
-                or not path.parent.is_dir()
-                or not os.access(path if path.exists() else path.parent, os.W_OK)
-            ):
+            writable = os.access(path if path.exists() else path.parent, os.W_OK)
+            if path.is_dir() or not path.parent.is_dir() or not writable:
                 raise ConfigError(f"Cannot write {path}. Name a file in a folder that exists and is yours to write in.")
         if self.plot and self.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise ConfigError(f"--plot needs a name that ends in .png, .svg or .pdf, not {self.plot.name!r}.")

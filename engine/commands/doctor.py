@@ -201,7 +201,7 @@ def examine_pool(config: PoolConfig) -> Iterator[tuple[str, str]]:
     turns = "They will take turns." if together > room else "They can all stay, while the KV caches leave room."
     yield "Verdict", f"It fits. The models would take {gib(together)} together, of {gib(room)}. {turns}"
 
-
+# %% ../../nbs/97_doctor.ipynb #8d8c20fa
 @engine_flags
 def doctor(
     ctx: typer.Context,

@@ -83,7 +83,7 @@ class Conversation:
         print()
         self.messages = [*asked, {"role": "assistant", "content": answer}]
 
-
+# %% ../../nbs/96_talk.ipynb #16e752ce
 def chat(
     url: Annotated[str, typer.Option(help="The server's base URL.")] = "http://localhost:8000/v1",
     model_name: Annotated[str | None, typer.Option(help="The model to ask, if not the server's first.")] = None,

@@ -223,7 +223,7 @@ async def sample(branch: Branch, call: Call, patterns: list[str], name: str | No
     branch.tally.count(meta)
     return text, meta
 
-# %% ../../nbs/88_interpreter.ipynb #d9fc299a
+# %% ../../nbs/88_interpreter.ipynb #50b78b17
 def pieces(branch: Branch, name: str | None) -> Iterator[tuple[str, Any]]:
     """What is new in a branch's text or in one variable, each time that there is some, until the run ends."""
     run, seen = branch.run, ""
@@ -246,7 +246,7 @@ def pieces(branch: Branch, name: str | None) -> Iterator[tuple[str, Any]]:
             return
         seen = text
 
-
+# %% ../../nbs/88_interpreter.ipynb #d9fc299a
 class Results:
     """What can be read of a branch. Each read waits for the steps that it depends on."""
 
@@ -423,7 +423,7 @@ class Forks:
         for name in [name for own in gathered for name in own if name not in values]:
             values[name] = [own[name] for own in gathered if name in own]
 
-
+# %% ../../nbs/88_interpreter.ipynb #85772072
 def start(program: Callable[[ProgramState], Any], run: Run) -> ProgramState:
     """Run a program to its end, or if it streams, start it in a thread. Its error, if any, stays in the state."""
     state = ProgramState(Branch(run, Transcript(run.backend.render)), outside=True)

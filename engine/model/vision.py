@@ -161,7 +161,7 @@ class ThreeAxisEyes(Eyes):
         batch.angles = rope.gather(0, positions.index_select(1, self.axes))  # (tokens, head_dim)
         return super().embed(tokens, batch)
 
-
+# %% ../../nbs/66_vision.ipynb #0efb2f75
 class QwenVL(Seer):
     """Qwen2.5-VL: a Qwen2 that reads a picture as a grid."""
 

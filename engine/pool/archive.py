@@ -216,7 +216,7 @@ def save(path: Path, facts: dict[str, Any], used: Files) -> None:
             "Free some space, or choose another cuda_graph.archive_dir."
         ) from error
 
-
+# %% ../../nbs/81_archive.ipynb #d394e162
 def read_manifest(path: Path) -> Manifest:
     """A manifest of the format that we write."""
     try:

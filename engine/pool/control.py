@@ -344,7 +344,7 @@ def build_pool_app(pool: Pool, options: ServerArgs, defaults: Mapping[str, Any] 
     app.user_middleware = [*layers(options, control.places), *app.user_middleware, Middleware(guard.LimitBody)]
     return app
 
-
+# %% ../../nbs/84_control.ipynb #fbceb8e1
 @contextmanager
 def blaming(config: PoolConfig) -> Iterator[None]:
     """Make an error say which file it is about."""

@@ -119,7 +119,7 @@ class SimulatedPool:
         self.ended: dict[str, str | None] = {}  # and its error
 
     def work(self, number: int) -> None:
-        """One turn of an engine's loop, unless it has nothing to do."""
+        """One pass of an engine's loop, unless it has nothing to do."""
         stage, worker, orders = self.stages[number], self.workers[number], self.inboxes[number]
         if not orders and not worker.busy:
             return self.idle.add(number)

@@ -95,6 +95,11 @@ def test_flags_replace_the_servers_keys_and_are_defaults_for_models(started):
     assert (config.profiles, config.ray_address) == ("times", "auto")
 
 
+def test_the_flags_of_a_split_model_reach_a_pool(started):
+    config = started("serve A B -tp 2 --distributed-executor-backend ray --ray-address auto")
+    assert config.server.tensor_parallel_size == config.engine_args(config.models[0]).tensor_parallel_size == 2
+
+
 @pytest.mark.parametrize(
     ("flag", "names"), [("", "a"), ("--models b a", "ba"), ("--models b,a,b", "ba"), ("--models ''", "")]
 )
@@ -115,6 +120,9 @@ def test_a_file_of_flags_can_list_models(started, tmp_path):
         ("serve A B --lora-modules x=y", "", "about one model"),
         ("serve A -dp 2 --lora-modules x=y", "", "needs enable_lora"),
         ("serve A B --dtype bf16", "", "bfloat16"),
+        ("serve A B --distributed-executor-backend ray", "", "if `engine serve` is given --ray-address"),
+        ("serve A B --distributed-executor-backend mp --ray-address auto", "", "cannot be mp"),
+        ("plan --config pool.yaml", "tensor_parallel_size: 2", "one device each"),
         ("serve A B --kv-offloading-size 0.5", "", "whole number of slabs"),
         ("serve --config pool.yaml --models c", "", "--models sets server.startup_models"),
         ("serve --config pool.yaml -dp 2", "num_decode_engines: 2", "--data-parallel-size sets server.num_engines"),

@@ -18,9 +18,9 @@ import typer
 
 from .flags import engine_flags
 from .pool import Config, Copies, Models, Profiles, pool_of, typed, wants_pool
-from ..config import PAGE, ConfigError, EngineArgs, Limits, ModelConfig, choose_limits, load_model_config
+from ..config import PAGE, ConfigError, EngineArgs, Limits, ModelConfig, choose_limits
 from ..pool.config import PoolConfig
-from ..registry import POLICIES
+from ..registry import POLICIES, SPECULATION
 
 if TYPE_CHECKING:
     from engine.device import Device
@@ -97,19 +97,24 @@ def skeleton(args: EngineArgs, config: ModelConfig, dtype: Any) -> tuple[Any, in
 
 def budget(args: EngineArgs, device: "Device") -> Budget:
     """How a model would share a device's memory. Nothing is allocated, and no weights are read."""
-    from engine.core import adapter_bytes, count_pages, working_bytes
+    from engine.core import adapter_bytes, count_pages, second_model, working_bytes
     from engine.kvcache.pages import LayerGroup
     from engine.model.loader import constants_of
     from engine.ops.backends import cache_dtype
+    from engine.ranks import first_share
 
-    config, slabs = load_model_config(args), device.slabs
+    config, slabs = first_share(args), device.slabs
     group, dtype = LayerGroup.of(config), device.choose_dtype(args.dtype, config.dtype)
     limits = replace(choose_limits(args, config, device.is_gpu), tables=group.tables)
+    if args.speculative_config:
+        SPECULATION.get("options")(args)
+    room, stored = second_model(args, config, limits, dtype), cache_dtype(args, dtype, device).itemsize
+    group = room.widen(group, stored)
     model, size = skeleton(args, config, dtype)
     tables = sum(table.nbytes for table in constants_of(model, limits.context).values())
-    weights = slabs.slabs_for(size + tables) * slabs.slab_bytes
+    weights = sum(map(slabs.slabs_for, (size + tables, *room.arenas))) * slabs.slab_bytes
     working = working_bytes(config, limits, dtype) + adapter_bytes(args, config, dtype)
-    page = group.page_bytes(cache_dtype(args, dtype, device).itemsize)
+    page = group.page_bytes(stored)
     plan = Budget(slabs.free_bytes, weights, working, page, 0, limits, str(dtype).removeprefix("torch."))
     try:
         pages = count_pages(args, device, page, weights + working)
@@ -141,9 +146,16 @@ def examine(args: EngineArgs, has_model: bool) -> Iterator[tuple[str, str]]:
     """What the engine would do with these options, as labelled lines."""
     from engine.device import Device
     from engine.ops.backends import choose_ops, triton_obstacle
+    from engine.ranks import local_devices
     from engine.text import load_tokenizer
 
-    device = Device(args.device, args.gpu_memory_utilization)
+    devices, ranks = [args.device], args.tensor_parallel_size
+    if ranks > 1:
+        on_ray = args.distributed_executor_backend == "ray"  # whose devices we cannot see from here
+        devices = devices if on_ray else local_devices(args.device, ranks)
+        where = "if each has a device like this one" if on_ray else f"on {', '.join(devices)}"
+        yield "Ranks", f"{ranks}, {where}. The figures below are for each."
+    device = Device(devices[0], args.gpu_memory_utilization / devices.count(devices[0]))
     ops, obstacle, allowed = choose_ops(args.ops, device), triton_obstacle(device), device.slabs.free_bytes
     POLICIES.get(args.scheduling_policy)  # a misspelt name would stop the engine, so it stops us
     yield "Device", f"{device.torch}, of which the engine may take {gib(allowed)}"
@@ -170,30 +182,33 @@ def examine_pool(config: PoolConfig) -> Iterator[tuple[str, str]]:
     from engine.pool.profiles import FILE, profile_folder, read_profile
     from engine.pool.residency import House, check_room, needs_of, open_device
     from engine.pool.weights import Lane, cache_limit
+    from engine.ranks import first_share
 
     with blaming(config):
         check_names(config)
         check_paths(config, config.models)
         seats = lay_out(config, visible_devices(config.server.device))
-        device, slabs, called = open_device(config, seats[0].device, seats[0].sharing)
+        ranks = seats[0].device.split(",")
+        device, slabs, called = open_device(config, ranks[0], seats[0].sharing * ranks.count(ranks[0]))
+        each = " on each device" * (len(ranks) > 1)
         engines = ", ".join(f"{seat.role} on {seat.device}" for seat in seats)
-        yield "Engines", f"{engines}. Each may take {gib(slabs.limit)}."
+        yield "Engines", f"{engines}. Each may take {gib(slabs.limit)}{each}."
         house, images, together, borrowed = House(slabs, Lane(device)), {}, 0, 0
         for entry in config.models:
             with naming(entry):
-                model = load_model_config(args := config.engine_args(entry))
+                model = first_share(args := config.engine_args(entry))
                 dtype = device.choose_dtype(args.dtype, model.dtype)
                 needs = needs_of(args, model, dtype, size := skeleton(args, model, dtype)[1], device.is_gpu)
             check_room(entry.name, needs, entry.pinned, house, config.server.cuda_graph)
             if entry in config.startup:
                 invented = args.load_format == "dummy" and (args.seed or 0)
-                images[args.model, args.revision, dtype, args.quantization, invented] = size
+                images[args.model, args.revision, dtype, args.quantization, invented] = size * len(ranks)
                 together, borrowed = together + sum(needs.arenas), max(borrowed, needs.activations)
                 if len(seats) == 1:
                     house.guests[entry.name] = cast(Any, SimpleNamespace(needs=needs, pinned=entry.pinned))
             path = profile_folder(config, called, entry) / FILE
             timings = f"timings from {path}" if path.exists() and read_profile(path) else "no profile"
-            yield "Model", f"{entry.name}: {gib(size)} of weights{', pinned' * entry.pinned}, {timings}"
+            yield "Model", f"{entry.name}: {gib(size)} of weights{each}{', pinned' * entry.pinned}, {timings}"
     host, cache = sum(images.values()), cache_limit(int(config.server.model_cache_size_gb * 2**30))
     overflow = " Some switches will wait for the disk: raise model_cache_size_gb if you can." * (host > cache)
     yield "Host", f"The weights take {gib(host)} of a cache of {gib(cache)}.{overflow}"

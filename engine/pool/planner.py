@@ -196,6 +196,8 @@ def simulate(
     """Serve a trace on simulated devices. Every model that it names is deployed before the first call."""
     if not trace:
         raise ConfigError("There is no request to serve. Raise the rate or the seconds.")
+    if config.server.tensor_parallel_size > 1:
+        raise ConfigError("Only engines of one device each can be simulated. Leave out server.tensor_parallel_size.")
     entries = {entry.name: entry for entry in config.startup}
     entries |= {name: config.model(name) for name in dict.fromkeys(call.model for call in trace)}
     memory = hardware_of(config, device)[0].memory * config.server.memory_utilization * (1 - WORKING)

@@ -225,6 +225,9 @@ class Pooler:
         if most is not None:
             least = self.tokenizer.num_special_tokens_to_add(second is not None) + 1 + (second is not None)
             most = intake.context if most == -1 else check_whole(most, "truncate_prompt_tokens", least, intake.context)
+        else:
+            for text in filter(None, (prompt.text, second)):
+                intake.check_length(text)  # or a huge text would hold the lock, only to be refused
         tokens, types = self.encode(prompt, second, most)
         if len(tokens) > intake.context:
             advice = "Shorten it, or set truncate_prompt_tokens to -1 to drop its end."

@@ -15,6 +15,7 @@ from book.tiny import tiny_checkpoint
 from book.vectors import CROSS_ENCODER, MINILM, states_by_transformers, tiny_embedder
 from engine import LLM, AsyncLLM, ConfigError, EngineArgs, RequestError
 from engine.embeddings import PoolingParams
+from engine.server.embeddings import RerankBody, rerank
 
 TEXTS = ["a", "Tea, or coffee?", "  Tea, or coffee? " * 5, "Ünïcode ☕ stays text", "NA", "tea or milk", "x" * 40]
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -168,6 +169,24 @@ def test_bad_requests_are_refused_and_leave_nothing(bert, ranker):
             call()
     for stats in (bert.llm_engine.stats(), ranker.llm_engine.stats()):
         assert (stats.running, stats.waiting, stats.pages_used) == (0, 0, 0)
+
+
+def test_a_huge_text_is_refused_before_it_is_tokenized_whole(bert, ranker):
+    huge = "a " * 500_000
+    for ask in (lambda: embed(bert, huge), lambda: score(ranker, huge, "b"), lambda: score(ranker, "b", huge)):
+        with pytest.raises(RequestError, match="has over 128 tokens"):
+            ask()
+    assert len(embed(bert, huge[:40_000], truncate_prompt_tokens=-1)) == 1
+
+
+def test_a_query_is_counted_once_for_each_document():
+    with pytest.raises(RequestError, match="characters of the query"):
+        asyncio.run(rerank(None, RerankBody(query="a" * 2**14, documents=["b"] * 2**11)))
+
+
+def test_a_cross_encoder_shares_no_prefix_and_so_needs_no_salt(ranker):
+    results = [ranker.score("a " * 40, ["b", "c"], use_tqdm=False) for _ in range(2)]
+    assert [result.num_cached_tokens for both in results for result in both] == [0] * 4
 
 
 def test_what_would_give_wrong_vectors_is_refused(tmp_path):

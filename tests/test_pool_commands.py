@@ -5,8 +5,10 @@ import shlex
 import subprocess
 import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
+from fastapi import Request
 from serving import environment
 from typer.testing import CliRunner
 
@@ -15,6 +17,9 @@ from engine import cli
 from engine.config import ConfigError
 from engine.pool import control
 from engine.pool.config import ModelEntry
+from engine.requests import RequestError
+from engine.server.app import ApiError, parse
+from engine.server.serve import ServerArgs
 
 FILE = """
 server: {memory_utilization: 0.5, startup_models: [a], SERVER}
@@ -93,6 +98,27 @@ def test_flags_replace_the_servers_keys_and_are_defaults_for_models(started):
     assert (server.memory_utilization, server.num_engines, server.cpu_num_slabs, server.device) == (0.9, 3, 2, "cpu")
     assert [entry.max_model_len for entry in config.models] == [256, 99]
     assert (config.profiles, config.ray_address) == ("times", "auto")
+
+
+def test_the_watchdogs_flag_reaches_a_pool(started):
+    assert [started(f"serve A B {flag}").watchdog_timeout for flag in ("", "--watchdog-timeout 7")] == [300, 7]
+
+
+@pytest.mark.parametrize(
+    ("host", "allowed"), [("127.0.0.1", True), ("::1", True), ("192.0.2.1", False), ("unknown", False)]
+)
+def test_without_a_key_only_this_machine_may_change_a_pool(host, allowed):
+    open_to_all = SimpleNamespace(options=ServerArgs())
+    app = SimpleNamespace(state=SimpleNamespace(control=open_to_all))
+    request = Request({"type": "http", "app": app, "client": (host, 0), "headers": []})
+    with nullcontext() if allowed else pytest.raises(ApiError, match="--api-key"):
+        assert control.control_of(request) is open_to_all
+
+
+@pytest.mark.parametrize("context", [0, 2**31, 10**30])
+def test_a_deploy_needs_a_context_that_could_be_one(context):
+    with pytest.raises(RequestError, match="max_model_len"):
+        parse({"model": "a", "max_model_len": context}, control.DeployBody)
 
 
 def test_the_flags_of_a_split_model_reach_a_pool(started):

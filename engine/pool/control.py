@@ -27,7 +27,7 @@ from ..adapters import Inspector
 from ..async_llm import AsyncLLM, Report
 from ..config import ConfigError, did_you_mean, load_model_config, log
 from ..frontend import Completion, EngineError, Generation
-from ..params import LoRARequest, SamplingParams
+from ..params import INT32, LoRARequest, SamplingParams
 from .cluster import start_pool
 from .config import ModelEntry, PoolConfig, require
 from .pool import NoRoom, NotReady, Pool
@@ -142,7 +142,7 @@ class DeployBody(msgspec.Struct, forbid_unknown_fields=True):
 
     model: Annotated[str, msgspec.Meta(min_length=1)]
     model_path: str = ""
-    max_model_len: int | None = None
+    max_model_len: Annotated[int, msgspec.Meta(ge=1, le=INT32)] | None = None
     tool_parser: str | None = None
     replica_count: Literal[1] = 1  # the router adds replicas as they are needed
 
@@ -225,7 +225,9 @@ router = APIRouter()
 def control_of(request: Request) -> Control:
     """The pool behind a request, for a caller who may change it."""
     control: Control = request.app.state.control
-    near = request.client is not None and ip_address(request.client.host).is_loopback
+    near = False
+    with suppress(ValueError):  # a proxy may name its client in any way
+        near = ip_address(request.client.host if request.client else "").is_loopback
     if not control.options.api_key and (not near or "origin" in request.headers):
         advice = "Without a key, only programs on the server's machine may do this. Start it with --api-key."
         raise ApiError(403, advice, None, "api_key_required")
@@ -383,7 +385,7 @@ def serve_pool(config: PoolConfig, listener: socket.socket, options: ServerArgs,
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with blaming(config):
         check_pool(config, options)
-        pool = start_pool(config)
+        pool = start_pool(replace(config, watchdog_timeout=options.watchdog_timeout))
     with closing(pool):
         app = build_pool_app(pool, options, defaults)
         gc.freeze()

@@ -20,7 +20,7 @@ from ..async_llm import AsyncLLM
 from ..embeddings import NO_TEXT, Pooler, PoolingParams
 from ..frontend import EngineError, Generation, Prompt
 from ..params import INT32
-from .app import check_batch, find_model, json_response, read_json
+from .app import check_batch, check_copies, find_model, json_response, read_json
 from .responses import read_request
 from .routes import heading, merge, renaming
 
@@ -112,6 +112,7 @@ async def embed(llm: AsyncLLM, body: EmbeddingBody) -> dict[str, Any]:
 async def rerank(llm: AsyncLLM, body: RerankBody) -> dict[str, Any]:
     """The reply to a request for a ranking: the best document first."""
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
+    check_copies(len(body.query) * len(texts), "characters of the query", "query")  # each pair has it again
     options = texts, None, body.truncate_prompt_tokens, body.priority
     outputs, usage = await run_all(llm, len(texts), "documents", lambda pooler: pooler.scores(body.query, *options))
     results = [

@@ -5,8 +5,9 @@ from random import Random
 from typing import Any
 from unittest.mock import patch
 
-from engine import LLM, SamplingParams
 from engine.core import Core
+from engine.llm import LLM
+from engine.params import SamplingParams
 from engine.requests import Update
 from engine.scheduler.scheduler import Sequence
 from engine.speculation.verifier import Guesser, Pace

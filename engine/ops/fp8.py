@@ -111,6 +111,7 @@ def scaled_dot(
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Some tokens times some lines of a matrix, scales and all: (tokens, lines)."""
+    SPAN: tl.constexpr = GROUP if GROUP else INPUTS
     depths = tl.arange(0, DEPTH)
     left, right = bits + lines[:, None] * INPUTS + depths[None, :], x + tokens[None, :] * INPUTS + depths[:, None]
     total = tl.zeros((lines.shape[0], tokens.shape[0]), tl.float32)
@@ -119,12 +120,12 @@ def scaled_dot(
         weights, vectors = tl.load(left + start, inside[None, :], 0.0), tl.load(right + start, inside[:, None], 0.0)
         if x_scales is None:
             weights = widened(weights).to(vectors.dtype)
-        if GROUP:
-            factor = factors(x_scales, tokens, scales, lines, start // GROUP, OUTPUTS, (INPUTS + GROUP - 1) // GROUP)
+        if GROUP or x_scales is None:
+            factor = factors(x_scales, tokens, scales, lines, start // SPAN, OUTPUTS, (INPUTS + SPAN - 1) // SPAN)
             total += tl.dot(weights, vectors, input_precision="ieee") * factor
         else:
             total = tl.dot(weights, vectors, total, input_precision="ieee")
-    if not GROUP:
+    if not GROUP and x_scales is not None:
         total *= factors(x_scales, tokens, scales, lines, 0, OUTPUTS, 1)
     return tl.trans(total)
 
@@ -162,8 +163,8 @@ def fit(tiling: Tiling, x: Prepared, group: int, card: Card) -> Tiling:
     rows, columns, depth, warps, stages = tiling
     if (size := x.numbers.element_size()) == 4:  # float32 does without the matrix units
         rows, columns, depth, warps, stages = min(rows, 32), 64, 32, 4, 2
-    if group:  # a group's sum needs registers beside the total's
-        columns, depth = min(columns, 128), min(depth, group)
+    if group or x.scales is None:  # a stretch's sum needs registers beside the total's
+        columns, depth = min(columns, 128), min(depth, group or depth)
     depth = min(depth, 256 // size)
     stage = (rows * size + columns) * depth + 4 * (rows + columns)  # bytes of numbers, and of scales
     return Tiling(rows, columns, depth, warps, min(stages, card.shared_bytes // stage))

@@ -51,6 +51,27 @@ def draw_gains(panels: Mapping[str, Mapping[int, Mapping[int, float]]]) -> None:
     plt.show()
 
 
+def draw_measured(
+    panels: Mapping[str, Mapping[str, Mapping[int, float]]], xlabels: list[str], made: Mapping[str, str]
+) -> None:
+    """Speed as a multiple of bfloat16's. A curve named "predicted" is dashed, and a loss is shaded."""
+    from book.style import GREY, PALE, plt
+
+    figure, axes = plt.subplots(1, len(panels), sharey=True, figsize=(7.5, 3.4))
+    for ax, (title, curves), label in zip(axes, panels.items(), xlabels, strict=True):
+        ax.axhspan(0, 1, color=PALE)
+        for name, curve in curves.items():
+            look = {"color": GREY, "ls": "--"} if name == "predicted" else {"marker": "o", "ms": 4}
+            ax.semilogx(list(curve), list(curve.values()), label=name, **look)
+        ax.set_xticks(list(curve), list(map(str, curve)))
+        ax.minorticks_off()
+        ax.set(title=title, xlabel=label, ylim=(0, 2.2))
+    axes[0].set_ylabel("times as fast as bfloat16")
+    axes[0].legend(loc="lower left", fontsize=8)
+    figure.supxlabel(f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}", size=8, c=GREY)
+    plt.show()
+
+
 def draw_format(values: Tensor, nearest: Callable[[Tensor], Tensor]) -> None:
     """FP8's positive numbers, and the error of rounding to them."""
     from book.style import BLUE, INK, plt

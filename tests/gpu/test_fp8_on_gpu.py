@@ -38,6 +38,14 @@ def test_products(make, tokens, dtype):
     assert relative_error(ours, product(x, matrix, bias)) < 0.008
 
 
+@pytest.mark.parametrize("tokens", [16, 64, 300])
+def test_products_that_keep_the_whole_card_busy(make, tokens):
+    """A race between the matrix units and the loop shows only when programs compete."""
+    matrix, x = make(28672, 4096), random(tokens, 4096)
+    ours = fp8.multiply(fp8.prepare(x, matrix), matrix, None, current_card())
+    assert relative_error(ours, product(x, matrix)) < 0.008
+
+
 def test_one_token(make):
     matrix, x, residual, gains = make(1040, 4096), random(1, 4096), random(1, 4096), random(4096)
     normed, total = reference.add_rmsnorm(x.float(), residual.float(), gains.float(), 1e-5)

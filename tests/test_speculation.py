@@ -1,11 +1,13 @@
 """Speculated = not speculated, whatever the drafts are and whatever else the engine is doing."""
 
 import json
+import re
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
 import pytest
+from serving import events, serve
 
 from book.guessing import NGRAMS, foretell
 from book.pictures import PLACEHOLDERS, drawing, tiny_seer
@@ -207,3 +209,15 @@ def test_a_bad_config_is_refused(config, message):
 def test_an_embedding_model_is_refused():
     with pytest.raises(ConfigError, match="gives no tokens"):
         open_core(speculative_config=NGRAMS, runner="pooling")
+
+
+@pytest.mark.slow
+def test_a_server_streams_the_same_text_and_counts_its_drafts():
+    options = {"temperature": 0, "max_tokens": 120, "logit_bias": repeating().logit_bias}  # outlasts the first misses
+    with LLM(checkpoint(), device="cpu") as llm:
+        expected = llm.generate("One", SamplingParams(**options), use_tqdm=False)[0].outputs[0].text
+    with serve(checkpoint(), "--device", "cpu", "--speculative-config", json.dumps(NGRAMS)) as server:
+        chunks = events(server.http.post("/v1/completions", json={"prompt": "One", "stream": True, **options}))
+        found = dict(re.findall(r"vllm:spec_decode_num_(\w+)_total\{.*\} (\S+)", server.http.get("/metrics").text))
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
+    assert 0 < float(found["accepted_tokens"]) < float(found["draft_tokens"]) <= 4 * float(found["drafts"])

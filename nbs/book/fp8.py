@@ -68,7 +68,8 @@ def draw_measured(
         ax.set(title=title, xlabel=label, ylim=(0, 2.2))
     axes[0].set_ylabel("times as fast as bfloat16")
     axes[0].legend(loc="lower left", fontsize=8)
-    figure.supxlabel(f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}", size=8, c=GREY)
+    caption = f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}\n{made.get('note', '')}"
+    figure.supxlabel(caption.strip(), size=8, c=GREY)
     plt.show()
 
 

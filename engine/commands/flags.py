@@ -74,7 +74,7 @@ def json_object(text: str) -> dict[str, Any]:
     """The value of a flag that holds JSON."""
     try:
         return {**json.loads(text)}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise typer.BadParameter(f"""Give a JSON object in quotes, like '{{"key": 1}}'. {error}""") from error
 
 
@@ -234,7 +234,7 @@ def respelt(flags: Flags) -> Flags:
     for name in [name for name in flags if "." in ALIASES.get(name, name)]:
         owner, *keys, last = ALIASES.get(name, name).split(".")
         value: Any = " ".join(flags[name])
-        with suppress(ValueError):  # a word that is not JSON is text
+        with suppress(ValueError, RecursionError):  # a word that is not JSON is text
             value = json.loads(value)
         if name in ALIASES and isinstance(value, str):
             raise ConfigError(f"--{name} takes JSON, with its keys in double quotes, not {value!r}.")
@@ -253,7 +253,7 @@ def as_words(name: str, values: list[str], switches: Collection[str], lists: Col
     if name in lists and len(values) == 1 and values[0].startswith("["):
         try:
             values = [str(value) for value in json.loads(values[0])]
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ConfigError(f"""--{name} takes words, or a JSON list in quotes, like '["a", "b"]'.""") from error
     if not values or (len(values) > 1 and name not in lists):
         raise ConfigError(f"--{name} needs {'at least ' * (name in lists)}one value, and has {len(values)}.")

@@ -7,6 +7,7 @@ The model's context must hold 8,192 tokens; `make_model.py tiny` will do. The po
 
 import argparse
 import asyncio
+import io
 import json
 import time
 from collections import Counter
@@ -105,8 +106,9 @@ async def neighbours(server: Server) -> Figures:
             await asyncio.sleep(10)
             return str(reply.status)
 
-    async def sends(body: Figures) -> str:
-        async with server.http.post("/v1/completions", data=json.dumps(body).encode()) as reply:
+    async def sends(body: Figures | bytes) -> str:
+        data = io.BytesIO(body if isinstance(body, bytes) else json.dumps(body).encode())
+        async with server.http.post("/v1/completions", data=data) as reply:
             return str(reply.status)
 
     def schema(count: int) -> Figures:
@@ -118,6 +120,7 @@ async def neighbours(server: Server) -> Figures:
         "nobody": partial(asyncio.sleep, 3, ""),
         "a client that never reads": never_reads,
         "a prompt of 1 MB": partial(sends, {"prompt": "lorem ipsum " * 83_334}),
+        "32 MiB of empty lists": partial(sends, b'{"prompt": [%b[]]}' % (b"[]," * 11_000_000)),
         "a schema of 5,000 patterns": partial(sends, schema(5000)),
     }
     stream, figures = Stream(server), {}

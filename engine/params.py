@@ -2,13 +2,14 @@
 
 # %% auto #0
 __all__ = ['INT32', 'WHOLE', 'REAL', 'FLAGS', 'NEUTRAL', 'OPTIONAL', 'MAX_BIAS', 'MAX_STOPS', 'MAX_STOP_LENGTH', 'FORMS',
-           'MAX_FORM_LENGTH', 'MAX_SCHEMA_DEPTH', 'MAX_MARKER_LENGTH', 'RIVAL_ENDINGS', 'check_whole', 'check_real',
-           'check_list', 'check_ids', 'RequestOutputKind', 'check_stops', 'check_bias', 'check_schema',
+           'MAX_FORM_LENGTH', 'MAX_SCHEMA_DEPTH', 'MAX_MARKER_LENGTH', 'TOO_LONG', 'RIVAL_ENDINGS', 'check_whole',
+           'check_real', 'check_list', 'check_ids', 'RequestOutputKind', 'check_stops', 'check_bias', 'check_schema',
            'StructuredOutputsParams', 'check_form', 'SamplingParams', 'LoRARequest', 'Logprob', 'CompletionOutput',
            'RequestOutput']
 
 # %% ../nbs/05_params.ipynb #45726c67
 import json
+import math
 import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -99,14 +100,15 @@ def check_bias(bias: Any) -> dict[int, float] | None:
         return None
     if not isinstance(bias, Mapping):
         raise RequestError("logit_bias must map token ids to numbers, as in {42: -100}.", "logit_bias")
-    return {
-        check_whole(token, "logit_bias", 0, INT32): check_real(value, "logit_bias", -MAX_BIAS, MAX_BIAS)
-        for token, value in bias.items()
-    }
+    values = list(bias.values())
+    if set(map(type, values)) != {float} or math.isnan(sum(values)) or max(map(abs, values)) > MAX_BIAS:
+        values = [check_real(value, "logit_bias", -MAX_BIAS, MAX_BIAS) for value in values]
+    return dict(zip(check_ids(bias.keys(), "logit_bias"), values, strict=True))
 
 # %% ../nbs/05_params.ipynb #fc905544
 FORMS = ["json", "json_object", "regex", "choice", "grammar"]
 MAX_FORM_LENGTH, MAX_SCHEMA_DEPTH, MAX_MARKER_LENGTH = 1_000_000, 100, 256
+TOO_LONG = f"structured_outputs is longer than {MAX_FORM_LENGTH:,} characters. Shorten it."
 
 
 def check_schema(schema: Any) -> str:
@@ -115,8 +117,13 @@ def check_schema(schema: Any) -> str:
     try:
         if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
-        value = json.loads(schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(schema))
+        text = schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+        if len(text) > 4 * MAX_FORM_LENGTH:  # beyond what its indentation could explain, so not worth reading
+            raise RequestError(TOO_LONG, param)
+        value = json.loads(text)
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except RequestError:
+        raise
     except RecursionError:
         raise RequestError(deep, param) from None
     except (TypeError, ValueError) as error:
@@ -155,8 +162,11 @@ class StructuredOutputsParams:
         if self.choice == []:
             raise RequestError("choice is empty. Give at least one string.", param)
         texts = self.choice or [text for text in (self.json, self.regex, self.grammar) if text is not None]
-        if sum(len(check_text(text, param)) + 1 for text in texts) > MAX_FORM_LENGTH + 1:
-            raise RequestError(f"{param} is longer than {MAX_FORM_LENGTH:,} characters. Shorten it.", param)
+        if (
+            len(texts) > MAX_FORM_LENGTH
+            or sum(len(check_text(text, param)) + 1 for text in texts) > MAX_FORM_LENGTH + 1
+        ):
+            raise RequestError(TOO_LONG, param)
         if self.after is not None and not 0 < len(check_text(self.after, param)) <= MAX_MARKER_LENGTH:
             raise RequestError(f'after takes a marker of 1 to {MAX_MARKER_LENGTH} characters, like "</think>".', param)
 

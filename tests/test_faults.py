@@ -17,6 +17,7 @@ import pytest
 import serving
 
 from book.faulty import COMPILE, COMPUTE, DEADLOCK, NO_MEMORY, SPIN, FaultyCore, troubled_core
+from book.pools import cramped_pool
 from book.tiny import tiny_checkpoint
 from book.toy_core import ToyCore
 from book.tuned import tiny_adapter
@@ -25,6 +26,7 @@ from book.web import serving as in_process
 from engine import AsyncLLM, ConfigError, EngineArgs, SamplingParams
 from engine.async_llm import LONG_TEXT, SHUT_DOWN, Command, EngineDeadError, Report, ThreadLink, run_core
 from engine.frontend import EngineError
+from engine.pool.pool import Pool
 from engine.requests import Request, RequestError
 from engine.server import supervision
 from engine.server.serve import ServerArgs, build_app
@@ -267,6 +269,22 @@ def test_a_real_server_outlives_a_frozen_engine_with_its_adapters_and_sessions(a
         assert late.status_code == http.get("/health").status_code == 503 and "being restarted" in late.text
         serving.eventually(lambda: http.get("/health").status_code == 200, 600)
         assert gone(engine) and answers() == before
+
+
+@pytest.mark.slow
+def test_a_pool_replaces_a_frozen_engine_and_its_request_goes_on():
+    async def scenario():
+        llm, params = pool.llm("llama"), SamplingParams(max_tokens=200, ignore_eos=True, temperature=0)
+        expected, results = await ask(llm, 7, 8, tokens=200), llm.generate([7, 8], params, "frozen")
+        await anext(results)
+        frozen.suspend()
+        async with asyncio.timeout(300):
+            assert [result async for result in results][-1].outputs[0].token_ids == expected
+
+    with Pool(cramped_pool(num_engines=1, startup_models=("llama",))) as pool:
+        frozen = psutil.Process(pool.exchange.links[0].process.pid)
+        asyncio.run(scenario())
+        assert gone(frozen)
 
 
 @pytest.mark.slow

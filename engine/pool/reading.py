@@ -5,6 +5,7 @@ __all__ = ['TRUTH', 'UNITS', 'SCALARS', 'Loader', 'compose', 'whole_number', 'fi
            'types_of', 'pockets', 'stray', 'try_options', 'section', 'is_pool', 'read_pool']
 
 # %% ../../nbs/70b_reading.ipynb #a278a7a8
+import json
 import math
 import os
 import re
@@ -24,6 +25,20 @@ from ..registry import OPS, POLICIES
 # %% ../../nbs/70b_reading.ipynb #c36140fd
 class Loader(yaml.SafeLoader):  # type: ignore[misc]  # PyYAML has no types
     """Reads 1e-5 as JSON does. PyYAML alone takes it for text, because it has no decimal point."""
+
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        """A piece of text. An escape can spell what no path or message can hold."""
+        node = super().compose_scalar_node(anchor)
+        if re.search("[\0\ud800-\udfff]", node.value):
+            raise yaml.MarkedYAMLError(None, None, "This text has a NUL or half a surrogate pair.", node.start_mark)
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """The JSON value that a node stands for, or a ValueError."""
+        try:
+            return json.loads(json.dumps(super().construct_document(node), default=str))
+        except (LookupError, AttributeError, TypeError) as error:  # from a tag that does not suit its text, or a key
+            raise ValueError("A tag or a key in it has no meaning in JSON.") from error
 
 
 Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), list("-0123456789"))

@@ -96,7 +96,7 @@ def read_profiler(config: dict[str, Any]) -> Profiler:
         TemporaryFile(dir=folder).close()
     except msgspec.ValidationError as error:
         raise ConfigError(f"--profiler-config takes {', '.join(Profiler.__struct_fields__)}. {error}") from error
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise ConfigError(f"Traces cannot be written to that folder. Choose another. {error}") from error
     return msgspec.structs.replace(chosen, torch_profiler_dir=str(folder))
 

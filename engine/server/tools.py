@@ -118,9 +118,12 @@ class Tape:
 
     def until(self, *markers: str, padded: bool = True) -> Reading[bool]:
         """Read up to a marker, or with `padded` to the white space before it. False if the text ends first."""
-        while (found := finder(markers).search(self.text, self.at)) and (found[1] or not self.ended):
-            before = self.text[self.at : found.start()]
-            self.at += len(before.rstrip() if padded and markers else before)
+        held = 0  # white space that has been searched already: a model that is stuck may write a great deal
+        while (found := finder(markers).search(self.text, self.at + held)) and (found[1] or not self.ended):
+            before = self.text[self.at + held : found.start()]
+            if settled := len(before.rstrip() if padded and markers else before):
+                self.at += held + settled
+            held = found.start() - self.at
             if found[1]:
                 return True
             yield

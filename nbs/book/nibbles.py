@@ -1,6 +1,8 @@
-"""Drawings for the chapters on 4-bit weights."""
+"""Drawings for the chapters on 4-bit weights, and the timings that benchmarks/four_bits.py recorded."""
 
+import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.patches import Rectangle
@@ -8,6 +10,8 @@ from matplotlib.ticker import NullLocator, StrMethodFormatter
 from torch import Tensor
 
 from book.style import BLUE, GREY, INK, ORANGE, PALE, PALETTE
+
+TIMINGS = json.loads((Path(__file__).parent.parent / "data" / "four_bits.json").read_text())
 
 
 def draw_rounding(weights: Tensor, rounded: Tensor, group: int) -> None:
@@ -38,7 +42,7 @@ def draw_words(rows: Mapping[str, Sequence[Sequence[str]]], kinds: Mapping[str, 
     plt.show()
 
 
-def draw_gains(curves: Mapping[str, Mapping[int, float]], note: str = "") -> None:
+def draw_gains(curves: Mapping[str, Mapping[int, float]]) -> None:
     """How many times as fast as 16 bits, by the tokens in a step. A curve named "predicted" is dashed."""
     figure, ax = plt.subplots(figsize=(7.5, 2.8))
     for name, curve in curves.items():
@@ -49,8 +53,8 @@ def draw_gains(curves: Mapping[str, Mapping[int, float]], note: str = "") -> Non
     ax.xaxis.set_minor_locator(NullLocator())
     ax.set(xlabel="tokens in the step", ylabel="times as fast as 16 bits", ylim=(0, None))
     ax.legend()
-    if note:
-        figure.supxlabel(note, size=8, c=GREY)
+    made = TIMINGS["made"]
+    figure.supxlabel(f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}", size=8, c=GREY)
     plt.show()
 
 

@@ -134,7 +134,8 @@ class Fp8Linear(Linear):
 
     def targets_among(self, stored: Container[str]) -> Targets:
         """Each matrix's tensors go to a slice of the stack."""
-        sizes, targets = [*self.sources.values()], {}
+        sizes = [*self.sources.values()]
+        targets: Targets = {}
         for source, part in zip(self.sources, self.matrix.split(sizes), strict=True):
             targets |= self.scheme.targets(f"{source}.weight", part, stored)
         biases = () if self.bias is None else zip(self.sources, self.bias.split_with_sizes(sizes), strict=True)

@@ -233,7 +233,8 @@ class Linear4(Linear):
 
     def targets_among(self, stored: Container[str]) -> Targets:
         """Where each of the checkpoint's tensors goes."""
-        sizes, targets = [*self.sources.values()], {}
+        sizes = [*self.sources.values()]
+        targets: Targets = {}
         orders: list[Tensor] = []
 
         def keep(order: Tensor) -> None:

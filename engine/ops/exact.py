@@ -151,9 +151,7 @@ def exact_attention(
 class ExactOps(TritonOps):
     """The Triton back end in which no token's result depends on the others in its step."""
 
-    def linear(  # type: ignore[override]
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
-    ) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """x @ weight.T + bias, in the type of `x` unless another is given."""
         return product(x, weight, bias, choose_blocks(self.card, len(x), len(weight), x.itemsize), dtype)
 

@@ -33,7 +33,8 @@ class Packed(NamedTuple):
 def pack_levels(levels: Tensor) -> Tensor:
     """The words for (outputs, inputs) levels."""
     a, b, c, d = levels.to(torch.int16).unflatten(1, (-1, 4, 8)).unbind(2)  # each (outputs, chunks, 8)
-    return (a | b << 4 | c << 8 | d << 12).flatten(1).contiguous()
+    words: Tensor = a | b << 4 | c << 8 | d << 12
+    return words.flatten(1).contiguous()
 
 
 def pack_grids(scales: Tensor, zeros: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from book.tiny import SMOL
-from engine import LLM, SamplingParams
+from engine.llm import LLM
+from engine.params import SamplingParams
 
 PASSAGES = (Path(__file__).parents[1] / "data" / "prose.txt").read_text(encoding="utf-8").strip().split("\n\n")
 

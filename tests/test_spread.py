@@ -77,5 +77,6 @@ def test_a_rank_on_another_node_which_then_dies(cluster, expected, monkeypatch):
         assert ray.get_runtime_context().get_node_id() == cluster.head_node.node_id
         cluster.remove_node(*cluster.worker_nodes, False)
         with pytest.raises(EngineError, match="Rank 1 of 2 has ended. Ray has lost it"):
-            llm.generate(PROMPT, GREEDY, use_tqdm=False)
+            while True:  # the actor outlives its node by a moment
+                llm.generate(PROMPT, GREEDY, use_tqdm=False)
     assert not ray.is_initialized()

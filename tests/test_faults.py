@@ -199,7 +199,7 @@ def test_a_step_without_memory_fails_its_own_requests_only(args):
 
 def test_a_long_text_holds_up_no_other_request(args):
     def encode(texts, special):
-        if any(len(text) > LONG_TEXT for text in texts):
+        if any(len(text) > 1000 for text in texts):  # the long one, or a piece of it
             entered.set()
             assert release.wait(60)
         return usual(texts, special)

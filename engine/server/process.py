@@ -133,7 +133,7 @@ class Child(Generic[In, Out]):
     def poll(self, seconds: float | None) -> Out | None:
         """Like `receive`, but give None if nothing has happened within this time."""
         with self.reading:
-            ready = {} if self.closing else dict(self.poller.poll(seconds and int(1000 * seconds)))
+            ready = {} if self.closing else dict(self.poller.poll(None if seconds is None else int(1000 * seconds)))
             if self.closing:
                 report = self.last_words(ended=SHUT_DOWN)
             elif self.inbox in ready:

@@ -10,6 +10,7 @@ __all__ = ['dist', 'PATIENCE', 'FOR_EVER', 'Start', 'Launch', 'Post', 'open_gloo
 import logging
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -184,7 +185,8 @@ class Replica:
     def perform(self, call: Call) -> Any:
         """Make a call here, and note what came of it."""
         part, given = self.part(call.model), msgspec.msgpack.decode(call.arguments)
-        result = getattr(part, call.method)(*map(msgspec.convert, given, decoders(type(part), call.method)))
+        kind: Any = type(part)
+        result = getattr(part, call.method)(*map(msgspec.convert, given, decoders(kind, call.method)))
         if result is not None:
             gist = [(each.request_id, each.tokens) for each in result] if isinstance(result, list) else result
             self.checksum = zlib.crc32(msgspec.msgpack.encode(gist), self.checksum)
@@ -357,13 +359,15 @@ def follower_main(note: str) -> None:
 
     def leave_with_leader() -> None:
         os.read(0, 1)
+        shutil.rmtree(Path(note).parent, ignore_errors=True)  # a leader that was killed has left it behind
         os._exit(0)
 
     threading.Thread(target=leave_with_leader, daemon=True).start()
     show_log(logging.ERROR)  # the leader says all the rest
     post, start, threads = pickle.loads(Path(note).read_bytes())
     torch.set_num_threads(threads)
-    why = follow(post, start)
+    if not (why := follow(post, start)):
+        leave_with_leader()
     with suppress(FileNotFoundError):  # the leader has gone, and its folder with it
         Path(f"{note}.why").write_text(why, encoding="utf-8")
     os._exit(0)
@@ -401,10 +405,11 @@ class LocalFollower:
 Launch = Callable[[Post, Start, str], Follower]
 
 
-def lead_here(devices: list[str], start: Start, launch: Launch = LocalFollower) -> Leader:
+def lead_here(devices: list[str], start: Start, launch: Launch = LocalFollower, within: Path | None = None) -> Leader:
     """Become the first rank, and start one on this machine for each of the other devices."""
     with ExitStack() as cleanup:
-        folder, size = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="engine-ranks-")), len(devices)
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="engine-ranks-", dir=within))
+        size = len(devices)
         sharing, store = max(map(devices.count, devices)), partial(dist.FileStore, f"{folder}/store", -1)
         if devices[0] == "cpu":
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -426,7 +431,8 @@ class OrderedSums:
     def sum(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`."""
         first, *rest = self.gather(x)
-        return sum(rest, first)
+        total: Tensor = sum(rest, first)
+        return total
 
 
 def enlist(group: Group, device: Device) -> None:

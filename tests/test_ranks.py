@@ -226,6 +226,15 @@ def test_a_follower_in_a_process_listens_on_loopback_and_its_death_is_an_error(m
 
 
 @pytest.mark.slow
+def test_a_follower_leaves_and_tidies_up_when_its_leader_vanishes(model):
+    with LLM(model, tensor_parallel_size=2, **CPU) as llm:
+        [follower] = followers_of(llm)
+        llm.llm_engine.core.leader.replica.group.cut()  # as the system closes a dead leader's sockets, and its pipe
+        follower.process.stdin.close()
+        assert follower.process.wait(60) == 0 and not follower.note.parent.exists()
+
+
+@pytest.mark.slow
 def test_a_pool_replaces_an_engine_whose_rank_has_failed_and_its_requests_go_on():
     followers = []
 

@@ -194,5 +194,6 @@ class Share(ModelConfig):
 
 def share_of(config: ModelConfig, peers: Peers) -> Share:
     """The part of a model that falls to one of these ranks."""
-    described = {each.name: getattr(config, each.name) for each in fields(config)}
-    return Share(**described | share_sizes(config, peers.size), whole=config, peers=peers)
+    described: dict[str, Any] = {each.name: getattr(config, each.name) for each in fields(config)}
+    described |= share_sizes(config, peers.size)
+    return Share(**described, whole=config, peers=peers)

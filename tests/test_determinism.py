@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from book.fp8 import mend_interpreter
 from book.pictures import ask_about, drawing, tiny_seer
 from book.sameness import alone_and_crowded, matrix_units, scored_requests, unequal
 from book.tiny import tiny_checkpoint
@@ -41,10 +42,17 @@ def test_the_option_changes_only_the_rounding():
         assert differences(alone(core, REQUESTS), lonely) == {}
 
 
-@pytest.mark.parametrize("ops", ["torch", "triton"])
-def test_a_text_scores_as_a_prompt_what_it_scored_when_it_was_sampled(ops):
+@pytest.mark.parametrize(
+    ("ops", "experts", "quantization"),
+    [("torch", False, None), ("triton", False, None), ("triton", False, "fp8"), ("triton", True, "fp8")],
+)
+def test_a_text_scores_as_a_prompt_what_it_scored_when_it_was_sampled(ops, experts, quantization):
     pytest.importorskip(ops)
-    args = EngineArgs(tiny_checkpoint(), ops=ops, deterministic=True, max_model_len=64, max_num_seqs=2)
+    if quantization:
+        mend_interpreter()
+    shape = {"num_hidden_layers": 1} if quantization else {}
+    model = tiny_checkpoint("mixtral", num_local_experts=3, **shape) if experts else tiny_checkpoint(**shape)
+    args = EngineArgs(model, ops=ops, deterministic=True, quantization=quantization, max_model_len=64, max_num_seqs=2)
     with closing(Core(args)) as core, matrix_units() if ops == "triton" else nullcontext():
         sampled = drive(core, [Job(Request("A", [5, 6, 7], 3, temperature=1.0, logprobs=2))])["A"]
         scored = drive(core, [Job(Request("B", [5, 6, 7, *sampled.tokens], 1, prompt_logprobs=2))])["B"]

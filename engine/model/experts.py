@@ -3,10 +3,11 @@
 # %% auto #0
 __all__ = ['TILINGS', 'route', 'mix_in_torch', 'most_tiles', 'route_kernel', 'enlist_kernel', 'Routing', 'route_in_triton',
            'find_expert', 'find_tile', 'finish_tile', 'grouped_kernel', 'Tiling', 'choose_tilings', 'grouped',
-           'mix_in_triton', 'Experts', 'sparse_decoder', 'mixtral', 'qwen3_moe']
+           'add_pairs', 'mix_in_triton', 'Experts', 'sparse_decoder', 'mixtral', 'qwen3_moe']
 
 # %% ../../nbs/63_experts.ipynb #fef2c28d
 from collections.abc import Callable, Container
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -211,12 +212,21 @@ def grouped(x: Tensor, matrices: Tensor, routing: Routing, gated: bool, tiling: 
     return out
 
 
+def add_pairs(pairs: Tensor, tokens: int, steady: bool = False) -> Tensor:
+    """The sum of each token's pairs. If `steady`, from the first to the last in float32, whatever the step's size."""
+    pairs = pairs.view(tokens, -1, pairs.shape[-1])
+    if not steady:
+        return pairs.sum(1)
+    first, *rest = pairs.unbind(1)
+    return reduce(Tensor.add_, rest, first.to(torch.float32, copy=True)).to(pairs.dtype)
+
+
 def mix_in_triton(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, card: Card = CARDS[90]) -> Tensor:
     """Each token's experts' results, added in their shares. The host never learns who chose what."""
     tokens, active = routing.shares.shape
     first, second = choose_tilings(tokens, active, len(down), x.element_size(), card)
     inner = grouped(x, gate_up, routing, True, first)
-    return grouped(inner, down, routing, False, second).view(tokens, active, -1).sum(1)
+    return add_pairs(grouped(inner, down, routing, False, second), tokens)
 
 # %% ../../nbs/63_experts.ipynb #c142b7fc
 class Experts(nn.Module):

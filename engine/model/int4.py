@@ -10,14 +10,14 @@ import math
 import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..config import ConfigError, check_type
-from .experts import Experts, mix_in_torch, route, route_in_triton
+from .experts import Experts, add_pairs, mix_in_torch, route, route_in_triton
 from .layers import Kit, Linear, unloaded
 from .loader import Intake, Targets
 from .schemes import Settings, groups_of, names_match, unsupported, with_layers
@@ -316,8 +316,8 @@ class Experts4(Experts):
             return mix_in_torch(x, *route(scores, self.active, self.rescale), *stacks)
         routing = route_in_triton(scores, self.active, self.rescale)
         inner = self.ops.swiglu(grouped4(x, gate_up, routing, True, card, self.deterministic))
-        pairs = grouped4(inner, down, routing, False, card, self.deterministic).view(len(x), self.active, -1)
-        return reduce(torch.add, pairs.float().unbind(1)).to(x.dtype) if self.deterministic else pairs.sum(1)
+        pairs = grouped4(inner, down, routing, False, card, self.deterministic)
+        return add_pairs(pairs, len(x), self.deterministic)
 
 # %% ../../nbs/69e_packed_checkpoints.ipynb #dbfede46
 def int4(kit: Kit, settings: Settings) -> Kit:

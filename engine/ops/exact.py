@@ -7,7 +7,7 @@ __all__ = ['Blocks', 'PRODUCTS', 'each_alone', 'one_by_one', 'product_kernel', '
 
 # %% ../../nbs/69n_determinism.ipynb #2ef8e1b1
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -205,8 +205,7 @@ def mix_exactly(layer: experts.Experts, card: Card, x: Tensor) -> Tensor:
     routing = experts.route_in_triton(layer.ops.linear(x, layer.router), layer.active, layer.rescale)
     first, second = experts.choose_tilings(64, 1, 1, x.itemsize, card)
     pairs = experts.grouped(experts.grouped(x, layer.gate_up, routing, True, first), layer.down, routing, False, second)
-    head, *rest = pairs.view(len(x), layer.active, -1).unbind(1)
-    return reduce(Tensor.add_, rest, head.to(torch.float32, copy=True)).to(x.dtype)
+    return experts.add_pairs(pairs, len(x), steady=True)
 
 
 def pin_kernels(core: Core, model: nn.Module, ops: ExactOps) -> None:

@@ -299,10 +299,13 @@ def scaled_grouped_kernel(
         finish_tile(total, out, shares, pairs, real, across, OUTPUTS, GATED)
 
 
-def scaled_mix(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, card: Card = CARDS[90]) -> Tensor:
-    """`mix_in_triton` for FP8 experts."""
+def scaled_mix(
+    x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, card: Card = CARDS[90], steady: bool = False
+) -> Tensor:
+    """`mix_in_triton` for FP8 experts. If `steady`, every size of step is computed the same way."""
     (tokens, active), experts = routing.shares.shape, len(down.bits)
-    for matrix, usual in zip((gate_up, down), plain.choose_tilings(tokens, active, experts, 2, card), strict=True):
+    line = plain.choose_tilings(64, 1, 1, 2, card) if steady else plain.choose_tilings(tokens, active, experts, 2, card)
+    for matrix, usual in zip((gate_up, down), line, strict=True):
         ready, (_, outputs, inputs), gated = prepare(x, matrix), matrix.bits.shape, matrix is gate_up
         tiling = fit(usual if ready.scales is None else usual._replace(depth=128), ready, matrix.group, card)
         x = x.new_empty(tokens * active, outputs // 2 if gated else outputs)
@@ -312,12 +315,17 @@ def scaled_mix(x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix, card:
             outputs, inputs, matrix.scales.shape[1], matrix.group, gated, *tiling[:3], tiling.stages,
             num_warps=tiling.warps, **early(x.device),
         )  # fmt: skip
-    return x.view(tokens, active, -1).sum(1)
+    return plain.add_pairs(x, tokens, steady)
 
 
 class KernelExperts(Fp8Experts):
     """FP8 experts on the Triton back end."""
 
+    @property
+    def deterministic(self) -> bool:
+        """Whether a token's result is the same to the bit in any step."""
+        return self.scheme.steady
+
     def forward(self, x: Tensor) -> Tensor:
         routing = route_in_triton(self.ops.linear(x, self.router), self.active, self.rescale)
-        return scaled_mix(x, routing, *self.matrices, getattr(self.ops, "card", CARDS[89]))
+        return scaled_mix(x, routing, *self.matrices, getattr(self.ops, "card", CARDS[89]), self.deterministic)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from accuracy import assert_as_accurate_as_transformers
 
+from book.packers import in_four_bits
 from book.pictures import ask_about, drawing, tiny_seer
 from book.sameness import alone_and_crowded, scored_requests, unequal
 from book.tiny import tiny_checkpoint
@@ -23,6 +24,8 @@ CASES = {
     "llama": (lambda: tiny_checkpoint(vocab_size=2051, **WIDER), {}),
     "fp8_cache": (lambda: tiny_checkpoint("qwen3", **WIDER), {"kv_cache_dtype": "fp8"}),
     "experts": (lambda: tiny_checkpoint("qwen3_moe", **WIDER, **EXPERTS), {}),
+    "fp8_experts": (lambda: tiny_checkpoint("qwen3_moe", **WIDER, **EXPERTS), {"quantization": "fp8"}),
+    "gptq_experts": (lambda: in_four_bits(tiny_checkpoint("qwen3_moe", **WIDER, **EXPERTS), "gptq", 128), {}),
     "gemma": (lambda: specimen("gemma 2"), {"pages": 56}),
     "gpt2": (lambda: specimen("gpt-2"), {}),
 }

@@ -32,9 +32,10 @@ EXECUTORS = Registry(
 
 def open_core(args: EngineArgs) -> Core:
     """A core on one device, or the first of `tensor_parallel_size` that work as one."""
-    if args.tensor_parallel_size == 1 and args.distributed_executor_backend in (None, "mp"):
+    backend = args.distributed_executor_backend or "mp"
+    if args.tensor_parallel_size == 1 and backend == "mp":
         return Core(args)
-    core: Core = EXECUTORS.get(args.distributed_executor_backend or "mp")(args)
+    core: Core = EXECUTORS.get(backend)(args)
     return core
 
 # %% ../nbs/38_llm.ipynb #091e87f7

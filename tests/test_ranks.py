@@ -200,6 +200,12 @@ def test_what_cannot_be_split_is_refused_before_any_process_starts(reason):
         LLM(folder, **CPU | {"tensor_parallel_size": 2} | options)
 
 
+@pytest.mark.parametrize("backend", ["mp", ""])
+def test_one_rank_is_a_plain_core(model, backend):
+    with LLM(model, distributed_executor_backend=backend, **CPU) as llm:
+        assert type(llm.llm_engine.core) is Core
+
+
 def test_cards_are_dealt_to_ranks_and_to_a_pools_engines():
     with patch("engine.ranks.find_device", torch.device), patch("torch.cuda.device_count", return_value=2):
         assert local_devices("cuda", 2) == ["cuda:0", "cuda:1"] and local_devices("cuda:1", 4) == ["cuda:1"] * 4

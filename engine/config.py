@@ -170,6 +170,8 @@ class EngineArgs:
             value = getattr(self, option.name)
             if option.name in ("dtype", "device") and type(value).__module__ == "torch":
                 value = str(value).removeprefix("torch.")
+            if value is None and callable(option.default_factory):  # vLLM's way to say "empty"
+                value = option.default_factory()
             setattr(self, option.name, check_type(option.name, value, option.type))
         self.model = os.path.expanduser(self.model)
         self.tokenizer = self.tokenizer and os.path.expanduser(self.tokenizer)

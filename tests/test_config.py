@@ -59,8 +59,8 @@ def test_every_option_refuses_every_wrong_type(cls, option):
         float: [None, "0.5", True],
         float | None: ["0.5", True],
         bool: [None, "false", 0],
-        list[str]: [None, "a.example", 1, {}],
-    }.get(option.type, [None, "{}", 1])
+        list[str]: ["a.example", 1, {}],
+    }.get(option.type, ["{}", 1, False])
     for value in [*wrong, () if option.type == list[str] else [], b"x", object()]:
         with pytest.raises(ConfigError, match=f"^{option.name} must be"):
             cls(**{"model": "m", option.name: value})
@@ -82,6 +82,11 @@ def test_every_option_refuses_every_wrong_type(cls, option):
 def test_a_value_out_of_range_is_named(name, value):
     with pytest.raises(ConfigError, match=f"^{name} "):
         EngineArgs(**{"model": "m", name: value})
+
+
+@pytest.mark.parametrize("name", ["speculative_config", "hf_overrides", "mm_processor_kwargs", "allowed_media_domains"])
+def test_none_is_an_empty_collection_as_in_vllm(name):
+    assert EngineArgs("m", **{name: None}) == EngineArgs("m")
 
 
 def test_values_with_one_reading_become_plain():

@@ -116,6 +116,13 @@ def test_a_heads_drafts_are_those_of_the_plain_forward_pass(crowd):
     assert_plain(proposals[::2], PlainHead(deep(), head_tensors(), TAPS))
 
 
+def test_a_heads_drafts_are_the_same_when_the_target_goes_one_token_at_a_time():
+    with open_core(deep(), head(), deterministic=True) as core:
+        proposals = watch(core)
+        drive(core, [Job(Request("A", list(range(5, 25)), 12)), Job(Request("B", [7, 3, 9], 12))])
+    assert_plain(proposals, PlainHead(deep(), head_tensors(), TAPS))
+
+
 def without(tensors, *names):
     return {name: tensor for name, tensor in tensors.items() if name not in names}
 

@@ -49,7 +49,12 @@ def test_equals_transformers_with_rounded_keys_and_values(name, asked, kind):
 
 @pytest.mark.parametrize(
     ("family", "names"),
-    [("llama", ("k_scale", "v_scale")), ("qwen3", ("k_proj.k_scale", "v_proj.v_scale")), ("llama", ("kv_scale",))],
+    [
+        ("llama", ("k_scale", "v_scale")),
+        ("qwen3", ("k_proj.k_scale", "v_proj.v_scale")),
+        ("llama", ("k_proj.output_scale", "v_proj.output_scale")),
+        ("llama", ("kv_scale",)),
+    ],
 )
 def test_a_checkpoints_scales_are_used(family, names):
     model = tiny_checkpoint(family)

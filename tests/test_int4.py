@@ -5,7 +5,9 @@ from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from safetensors.torch import load_file, save_file
 
 from book.batches import relative_error
 from book.packers import Rounded, copy_with, in_four_bits, round_matrix, settings_for, stored_as, twin
@@ -160,6 +162,32 @@ def test_an_adapter_sees_the_inputs_in_their_own_order():
     assert continuation(packed, adapter=adapter, enable_lora=True) == expected != continuation(packed)
 
 
+@pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM"])
+def test_checkpoints_that_compressed_tensors_wrote(preset):
+    """The library rounds, packs and describes the model, and reads it back. The scales are exact in 16 bits."""
+    folder = tiny_checkpoint(hidden_size=256, intermediate_size=384, head_dim=32, num_hidden_layers=1)
+    model, generator = oracle(folder).requires_grad_(False), torch.Generator().manual_seed(0)
+    config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head", "re:.*o_proj"])
+    apply_quantization_config(model, config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_scale"):
+            parameter.copy_(torch.randint(8, 32, parameter.shape, generator=generator) / 1024)
+        elif name.endswith("_zero_point") and preset == "W4A16_ASYM":
+            parameter.random_(-8, 8, generator=generator)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    save_file({name: each.contiguous() for name, each in model.state_dict().items()}, f"{folder}/model.safetensors")
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    ours, _arena = load(folder)
+    layers = [part for part in ours.modules() if isinstance(part, Linear4)]
+    assert len(layers) == 3
+    for layer in layers:
+        theirs = torch.cat([model.get_submodule(name).weight for name in layer.sources])
+        assert torch.equal(unpack(Packed(layer.words, layer.grids), torch.float32), theirs)
+        assert len(theirs.unique()) > 100
+
+
 def changed(style, settings=None, weights=None, tensors=None, ordered=False, **options):
     folder, config = (
         in_four_bits(tiny(), style, 32, ordered=ordered, **options),
@@ -181,6 +209,7 @@ MLP_ONLY = {"group_0": settings_for(CT, 32)["config_groups"]["group_0"] | {"targ
         ("awq", {"modules_to_not_convert": ["self_attn"], "version": "GEMM"}),
         ("gptq", {"dynamic": {"-:.*self_attn": {}, r"+:.*\.mlp": {"bits": 4}}, "bits": 8}),
         ("gptq", {"modules_in_block_to_quantize": [["mlp.up_proj", "mlp.gate_proj"], ["mlp.down_proj"]]}),
+        ("gptq", {"modules_in_block_to_quantize": ["mlp.up_proj", "mlp.gate_proj", "mlp.down_proj"]}),
         (CT, {"ignore": ["lm_head", "re:.*self_attn"]}),
         (CT, {"config_groups": MLP_ONLY}),
     ],
@@ -207,6 +236,7 @@ def test_an_old_gptq_file_with_biases_of_zero_and_no_g_idx():
         ("awq", {"settings": {"group_size": "32"}}, "group_size must be"),
         ("awq", {"settings": {"group_size": 64}}, "config.json implies"),
         ("gptq", {"settings": {"checkpoint_format": "marlin"}}, "checkpoint_format='marlin'"),
+        ("gptq", {"settings": {"modules_in_block_to_quantize": [1]}}, "modules_in_block_to_quantize must be text"),
         ("gptq", {"settings": {"lm_head": True}}, "lm_head=True"),
         ("gptq", {"settings": {"rotation": "hadamard"}}, "rotation='hadamard'"),
         ("gptq", {"settings": {"dynamic": {".*q_proj": {"group_size": 64}}}}, "different settings"),

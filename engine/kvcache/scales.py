@@ -21,7 +21,7 @@ from ..model.loader import checkpoint_files, opened, read_headers
 from ..ops.reference import Batch, HeadNorm, Ops
 
 # %% ../../nbs/69f_fp8_cache.ipynb #af52294b
-SCALE = re.compile(r"\.(\d+)\.(?:self_)?attn\.(?:\w+\.)?(k|v|kv)_scale$")
+SCALE = re.compile(r"\.(\d+)\.(?:self_)?attn\.(?:\w+\.)?(k|v|kv)(?:_proj\.output)?_scale$")
 
 
 def read_scales(args: EngineArgs, naming: Naming) -> dict[tuple[int, str], float]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..config import ConfigError
 from .experts import Experts, mix_in_torch, route
 from .layers import Kit, Linear, unloaded
-from .loader import Intake, Targets
+from .loader import Converter, Targets
 from ..ops.reference import Ops
 
 # %% ../../nbs/69a_fp8.ipynb #958c60e9
@@ -116,7 +116,7 @@ class Scheme:
                 part.bits.copy_(numbers.to(FP8).view(torch.uint8))
                 part.scales.copy_(scales.T)
 
-        return {name: Intake(tuple(matrix.bits.shape), torch.float32, put)}
+        return {name: Converter(tuple(matrix.bits.shape), torch.float32, put)}
 
 # %% ../../nbs/69a_fp8.ipynb #0e3e77b4
 class Fp8Linear(Linear):

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from ..config import ConfigError, check_type
 from .experts import Experts, add_pairs, mix_in_torch, route, route_in_triton
 from .layers import Kit, Linear, unloaded
-from .loader import Intake, Targets
-from .schemes import Settings, groups_of, names_match, unsupported, with_layers
+from .loader import Converter, Targets
+from .schemes import Settings, group_for, names_match, spellings, unsupported, with_layers
 from ..ops.attention import CARDS
 from ..ops.int4 import Packed, grouped4, linear4, matvec4, pack_grids, pack_levels, unpack
 from ..ops.reference import Ops
@@ -84,16 +84,18 @@ def insist(settings: Settings, **allowed: tuple[Any, ...]) -> None:
 NONE: tuple[Any, ...] = (None, False, {}, [])
 
 
-def awq_or_gptq(settings: Settings, name: str) -> Scheme | None:
-    """The scheme of the matrix with this name, or None for 16 bits. The first rule in `dynamic` to match wins."""
+def awq_or_gptq(settings: Settings, *names: str) -> Scheme | None:
+    """The scheme of the matrix with these names, or None for 16 bits. The first rule in `dynamic` to match wins."""
     for rule, changes in check_type("dynamic", settings.get("dynamic") or {}, dict).items():
-        if names_match("re:" + re.sub("^[-+]:", "", rule), name):
+        if names_match("re:" + re.sub("^[-+]:", "", rule), *names):
             if rule.startswith("-:"):
                 return None
             settings = settings | check_type(rule, changes, dict)
             break
-    chosen = check_type("modules_in_block_to_quantize", settings.get("modules_in_block_to_quantize") or [], list)
-    if chosen and not any(name.endswith(f".{end}") for ends in chosen for end in ends):
+    key = "modules_in_block_to_quantize"  # a list of names, or of lists of them
+    stages = (each if isinstance(each, list) else [each] for each in check_type(key, settings.get(key) or [], list))
+    chosen = [check_type(f"A name in {key}", entry, str) for stage in stages for entry in stage]
+    if chosen and not any(names_match(entry, *names) for entry in chosen):
         return None
     insist(settings, bits=(4,), pack_dtype=(None, "int32"), lm_head=NONE, rotation=NONE, activation=NONE)
     group = settings.get("group_size", 128)
@@ -106,18 +108,12 @@ def awq_or_gptq(settings: Settings, name: str) -> Scheme | None:
     return Scheme(GPTQ if version.lower() == "gptq" else GPTQ_V2, group, ordered)
 
 
-def compressed(settings: Settings, name: str) -> Scheme | None:
-    """The same for compressed-tensors. Settings that name the matrix win over those for every "Linear"."""
-    pairs = [
-        (str(target), group)
-        for group in groups_of(settings)
-        for target in check_type("targets", group.get("targets"), list)
-    ]
-    named = [group for target, group in pairs if names_match(target, name)]
-    if not (found := named or [group for target, group in pairs if target == "Linear"]):
+def compressed(settings: Settings, *names: str) -> Scheme | None:
+    """The same for compressed-tensors."""
+    if not (found := group_for(settings, *names)):
         return None
-    weights = check_type("weights", found[0].get("weights"), dict)
-    insist(found[0], input_activations=NONE, output_activations=NONE, format=(None, "pack-quantized"))
+    weights = check_type("weights", found.get("weights"), dict)
+    insist(found, input_activations=NONE, output_activations=NONE, format=(None, "pack-quantized"))
     insist(weights, num_bits=(4,), type=(None, "int"), strategy=("group", "channel"))
     group = weights.get("group_size") if weights["strategy"].lower() == "group" else -1
     ordered = weights.get("actorder") in (True, "group", "dynamic") and group != -1
@@ -150,15 +146,15 @@ class Repacker:
         names = {role: f"{self.source}.{end}" for role, end in kind.names.items()}
         shapes = {"levels": (outputs, inputs // 8) if kind.axis else (outputs // 8, inputs)}
         shapes |= {"zeros": (outputs // 8, groups)} if self.scheme.has_zeros else {}
-        intakes = {role: Intake(shape, torch.int32, partial(self.put, role)) for role, shape in shapes.items()}
-        intakes["scales"] = Intake((outputs, groups), torch.float32, partial(self.put, "scales"), usual=0.003)
-        intakes = {role: intake.T if kind.transposed else intake for role, intake in intakes.items()}
+        converters = {role: Converter(shape, torch.int32, partial(self.put, role)) for role, shape in shapes.items()}
+        converters["scales"] = Converter((outputs, groups), torch.float32, partial(self.put, "scales"), usual=0.003)
+        converters = {role: converter.T if kind.transposed else converter for role, converter in converters.items()}
         if names["groups"] in stored or (stored and self.scheme.ordered):
-            intakes["groups"] = Intake((inputs,), torch.int32, partial(self.put, "groups"))
+            converters["groups"] = Converter((inputs,), torch.int32, partial(self.put, "groups"))
             self.needed.add("groups")
         if names.get("shape", "") in stored:  # it says what the other shapes imply
-            intakes["shape"] = Intake((2,), torch.int64, lambda shape: None)
-        return {names[role]: intake for role, intake in intakes.items()}
+            converters["shape"] = Converter((2,), torch.int64, lambda shape: None)
+        return {names[role]: converter for role, converter in converters.items()}
 
     def put(self, role: str, tensor: Tensor) -> None:
         """Take one tensor, with its outputs' axis first, and make whatever can now be made."""
@@ -214,7 +210,7 @@ def part_targets(repacker: Repacker, bias: Tensor | None, stored: Container[str]
     """The targets of one matrix and its bias."""
     targets, name = repacker.targets(stored), f"{repacker.source}.bias"
     if bias is not None or name in stored:
-        targets[name] = Intake((repacker.outputs,), torch.float32, partial(no_bias, name)) if bias is None else bias
+        targets[name] = Converter((repacker.outputs,), torch.float32, partial(no_bias, name)) if bias is None else bias
     return targets
 
 
@@ -332,7 +328,7 @@ def int4(kit: Kit, settings: Settings) -> Kit:
     ranks = getattr(kit.config, "whole", kit.config).heads // kit.config.heads
 
     def scheme_of(names: list[str]) -> Scheme | None:
-        schemes = [read(settings, name) for name in names]
+        schemes = [read(settings, *spellings(kit, name)) for name in names]
         if any(scheme != schemes[0] for scheme in schemes):
             raise unsupported(f"different settings for {' and '.join(names[:3])}, which are multiplied as one,")
         return schemes[0]

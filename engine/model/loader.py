@@ -3,9 +3,9 @@
 # %% auto #0
 __all__ = ['SINGLE', 'INDEX', 'COMPLETE', 'Targets', 'EMBEDDING', 'HEAD', 'REDUNDANT', 'MISMATCH', 'FLOATS', 'PACKED',
            'QUANTIZERS', 'find_file', 'checkpoint_files', 'opened', 'Stored', 'read_headers', 'typed_parameters',
-           'constants_of', 'give_memory', 'targets_of', 'Intake', 'fits', 'check_tensors', 'bytes_of', 'copy_file',
-           'copy_weights', 'has_own_head', 'quantized', 'invented', 'invent_weights', 'build_model', 'load_model',
-           'Foreign']
+           'constants_of', 'give_memory', 'targets_of', 'Converter', 'fits', 'check_tensors', 'bytes_of', 'copy_file',
+           'copy_weights', 'has_own_head', 'quantized', 'invented', 'invent_weights', 'build_model', 'skeleton',
+           'load_model', 'Foreign']
 
 # %% ../../nbs/28_loader.ipynb #434a1592
 import json
@@ -26,10 +26,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from tqdm import tqdm
 from transformers.utils.hub import cached_file
 
-from ..config import ConfigError, EngineArgs, check_type, log
+from ..config import ConfigError, EngineArgs, ModelConfig, check_type, log
 from ..kvcache.slabs import Arena, SlabPool, place
 from .layers import Decoder, Kit, Linear, Naming, unloaded
 from .rope import rope_table
+from ..ops.reference import TorchOps
 from ..registry import ARCHITECTURES, Registry
 
 # %% ../../nbs/28_loader.ipynb #bd4c124a
@@ -148,7 +149,7 @@ def targets_of(model: nn.Module, stored: Container[str] = ()) -> Targets:
 
 # %% ../../nbs/28_loader.ipynb #116e0603
 @dataclass(frozen=True)
-class Intake:
+class Converter:
     """A target that converts the stored tensor. Axes of length one may be stored or left out."""
 
     shape: tuple[int, ...]
@@ -157,7 +158,7 @@ class Intake:
     usual: float | None = None  # what an invented model has throughout, if random numbers will not do
 
     @property
-    def T(self) -> "Intake":  # noqa: N802
+    def T(self) -> "Converter":  # noqa: N802
         """The same, for a matrix that is stored the other way round."""
         return replace(self, shape=self.shape[::-1], put=lambda tensor: self.put(tensor.T))
 
@@ -169,14 +170,15 @@ class Intake:
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 REDUNDANT: tuple[str, ...] = ("rotary_emb.inv_freq", HEAD)  # some checkpoints store these although they can be derived
 REDUNDANT += tuple(f".{part}_{kind}" for part in ("k", "v", "kv", "q", "prob") for kind in ("scale", "zero_point"))
+REDUNDANT += (".q_proj.output_scale", ".k_proj.output_scale", ".v_proj.output_scale", ".prob_output_scale")
 MISMATCH = "Check that config.json and the weights are of the same model, and that no file is missing."
 FLOATS = ("BF16", "F16", "F32", "F64")  # in the headers' spelling
 PACKED = {torch.float8_e4m3fn: "F8_E4M3", torch.int32: "I32", torch.uint8: "U8"}  # bits that a cast would spoil
 
 
-def fits(shape: tuple[int, ...], target: Tensor | Intake) -> bool:
+def fits(shape: tuple[int, ...], target: Tensor | Converter) -> bool:
     """Whether a stored tensor has its target's shape."""
-    if isinstance(target, Intake):
+    if isinstance(target, Converter):
         return [size for size in shape if size != 1] == [size for size in target.shape if size != 1]
     return shape == tuple(target.shape)
 
@@ -203,7 +205,7 @@ def check_tensors(stored: dict[str, Stored], targets: Targets, skip: str | None 
             )
 
 # %% ../../nbs/28_loader.ipynb #73022c90
-def bytes_of(target: Tensor | Intake) -> int:
+def bytes_of(target: Tensor | Converter) -> int:
     """A target's share of the progress bar."""
     return math.prod(target.shape) * target.dtype.itemsize
 
@@ -260,7 +262,8 @@ QUANTIZERS = Registry(  # each takes a kit and the checkpoint's quantization_con
 
 def quantized(kit: Kit, asked: str | None) -> Kit:
     """The kit that stores weights as the checkpoint does, or else as the user asked."""
-    found = (getattr(hf, "quantization_config", None) for hf in (kit.config.whole_hf, kit.config.hf))
+    keys = "quantization_config", "compression_config"  # compressed-tensors used to write the second
+    found = (getattr(hf, key, None) for key in keys for hf in (kit.config.whole_hf, kit.config.hf))
     settings = check_type("quantization_config in config.json", next(filter(None, found), {}), dict)
     name = str(settings.get("quant_method")).lower() if settings else asked
     if name is None:
@@ -271,21 +274,21 @@ def quantized(kit: Kit, asked: str | None) -> Kit:
     return new
 
 # %% ../../nbs/28_loader.ipynb #ba131cff
-def invented(intake: Intake, generator: torch.Generator) -> Tensor:
+def invented(converter: Converter, generator: torch.Generator) -> Tensor:
     """A tensor that a checkpoint might hold."""
-    tensor = torch.empty(intake.shape, device=generator.device)
-    if intake.usual is not None:
-        return tensor.fill_(intake.usual).to(intake.dtype)
-    if intake.dtype.is_floating_point:
-        return tensor.normal_(0.0, 0.02, generator=generator).to(intake.dtype)
-    return tensor.to(intake.dtype).random_(torch.iinfo(intake.dtype).min, None, generator=generator)
+    tensor = torch.empty(converter.shape, device=generator.device)
+    if converter.usual is not None:
+        return tensor.fill_(converter.usual).to(converter.dtype)
+    if converter.dtype.is_floating_point:
+        return tensor.normal_(0.0, 0.02, generator=generator).to(converter.dtype)
+    return tensor.to(converter.dtype).random_(torch.iinfo(converter.dtype).min, None, generator=generator)
 
 
 def invent_weights(targets: Targets, device: torch.device, seed: int = 0) -> None:
     """Seeded random weights, drawn on `device`, for timing a model's shape without downloading it."""
     generator = torch.Generator(device).manual_seed(seed % 2**63)
     for name, target in targets.items():
-        if isinstance(target, Intake):
+        if isinstance(target, Converter):
             target.copy_(invented(target, generator))
         elif target.is_floating_point():
             drawn = target if target.device == device else torch.empty_like(target, device=device)
@@ -301,6 +304,12 @@ def build_model(args: EngineArgs, kit: Kit) -> Decoder:
     if ours.linear is not kit.linear and not any(isinstance(part, Linear) for part in model.modules()):
         raise ConfigError(f"{name} runs on transformers' own layers, which cannot be quantized. Use it in 16 bits.")
     return kit.config.join(model) if hasattr(kit.config, "join") else model
+
+
+def skeleton(args: EngineArgs, config: ModelConfig, dtype: torch.dtype) -> tuple[Decoder, int]:
+    """A model that has shapes and no memory, and how many bytes its weights would take."""
+    model = build_model(args, Kit(config, TorchOps()))
+    return model, sum(like.nbytes for like in typed_parameters(model, dtype).values())
 
 
 def load_model(args: EngineArgs, kit: Kit, pool: SlabPool, dtype: torch.dtype, context: int) -> tuple[Decoder, Arena]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..config import ConfigError, EngineArgs, ModelConfig
 from .experts import Experts
 from .layers import MLP, Attention, Block, Decoder, Kit, Linear, Weight, unloaded
-from .loader import HEAD, Intake, Targets, build_model, targets_of
+from .loader import HEAD, Converter, Targets, build_model, targets_of
 from ..ops.matvec import one_token_form
 
 # %% ../../nbs/69l_shards.ipynb #7963109f
@@ -188,7 +188,7 @@ class Share(ModelConfig):
             if (shape := tuple(wholes[name].shape)) != tuple(target.shape) and name in uncut:
                 raise ConfigError(f"{name} spans several heads, so it cannot be split. Set tensor_parallel_size to 1.")
             if shape != tuple(target.shape) or (name in once and self.rank):
-                targets[name] = Intake(shape, target.dtype, partial(put, name, target))
+                targets[name] = Converter(shape, target.dtype, partial(put, name, target))
         return targets
 
 

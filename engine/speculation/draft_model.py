@@ -46,7 +46,8 @@ def own_args(args: EngineArgs, options: Options) -> EngineArgs:
 def room_for(args: EngineArgs, config: ModelConfig, limits: Limits, dtype: torch.dtype) -> Room:
     """What the drafter that the options name will take of the device, or the reason that it cannot be used."""
     options = read_options(args)
-    if not issubclass(kind := DRAFTERS.get(options.method), Network):
+    kind: type[Drafter] = DRAFTERS.get(options.method)
+    if not issubclass(kind, Network):
         return Room()
     if config.windows:
         raise ConfigError(
@@ -59,7 +60,7 @@ def room_for(args: EngineArgs, config: ModelConfig, limits: Limits, dtype: torch
 def spare_layers(core: Core, config: ModelConfig, dtype: torch.dtype) -> Tensor:
     """The end of each of a core's pages, as the KV cache of a model with this config."""
     shape, spare = LayerGroup.of(config).page_shape, core.loop.cache.tensor[:, core.model_config.layers :]
-    return spare.flatten(1).view(dtype)[:, : prod(shape)].unflatten(1, shape)
+    return torch.unflatten(spare.flatten(1).view(dtype)[:, : prod(shape)], 1, shape)
 
 
 def relative_cost(core: Core, config: ModelConfig, dtype: torch.dtype) -> float:

@@ -69,6 +69,7 @@ VARIANTS = {  # entries that would change the arithmetic, and the values that we
     "fc_norm": False,
     "norm_output": False,
     "quantization_config": None,
+    "compression_config": None,
 }
 
 
@@ -77,7 +78,8 @@ def read_head_config(own: EngineArgs, target: ModelConfig) -> HeadConfig:
     stored, name = read_json(own, "config.json"), f"The EAGLE-3 head {own.model!r}"
     inner, advice = stored.get("transformer_layer_config") or {}, "Use a head that was trained for this target."
     try:
-        entries, hf = stored | inner | (stored.get("eagle_config") or {}), LlamaConfig.from_dict(dict(inner or stored))
+        entries = stored | inner | (stored.get("eagle_config") or {})
+        hf: Any = LlamaConfig.from_dict(dict(inner or stored))
     except Exception as error:  # transformers checks the entries, and raises what it likes
         raise ConfigError(f"Mend the config.json of {own.model!r}: {error}") from error
     for key, usual in VARIANTS.items():

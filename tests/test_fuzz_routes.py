@@ -257,6 +257,12 @@ def test_nor_may_json_inside_a_string_or_a_product(http, path, fields):
     assert send(http, path, GOOD[path] | fields).status_code == 400
 
 
+def test_a_grammar_that_proves_too_complex_midway_is_the_clients_fault(http):
+    schema = {"type": "object", "properties": {f"optional_{n}": {"type": "string"} for n in range(2500)}}
+    reply = send(http, "/v1/completions", {"prompt": "a", "seed": 0, "structured_outputs": {"json": schema}})
+    assert reply.status_code == 400 and frontend.UNFOLLOWED in reply.text
+
+
 def test_a_salt_keeps_its_own_cache_on_every_route_that_generates(http):
     def cached(path, body, salt):
         before = meter.cached_tokens

@@ -28,7 +28,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..async_llm import EngineDeadError
 from ..config import ConfigError, did_you_mean, log
-from ..frontend import EngineError
+from ..frontend import UNFOLLOWED, EngineError
 from ..requests import RequestError
 
 # %% ../../nbs/40_server.ipynb #2f15c8dd
@@ -93,6 +93,10 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.param)
         case EngineDeadError():
             return ApiError(503, str(error))
+        case EngineError() if UNFOLLOWED in str(
+            error
+        ):  # too complex at some point of the output. A retry would not help
+            return ApiError(400, str(error))
         case EngineError():
             return ApiError(500, str(error))
     return ApiError(500, "The server failed on this request. Its log has the cause.")
@@ -130,13 +134,16 @@ def check_parts(raw: bytes) -> None:
     """Refuse JSON that has too many parts, without decoding it."""
     if all(len(raw) <= most or sum(map(raw.count, marks)) <= most for marks, most in MAX_PARTS.values()):
         return
-    data = np.frombuffer(raw, np.uint8)
     if b"\\" in raw:  # an escaped quote ends no string
-        data = np.frombuffer(raw.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
-    outside = ~np.logical_xor.accumulate(data == ord('"'))
-    for name, (marks, most) in MAX_PARTS.items():
-        if sum(np.count_nonzero((data == mark) & outside) for mark in marks) > most:
-            raise RequestError(f"The body's JSON has more than {most:,} {name}. Send less in each request.")
+        raw = raw.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    counts, in_string = dict.fromkeys(MAX_PARTS, 0), False
+    for piece in np.array_split(np.frombuffer(raw, np.uint8), 1 + (len(raw) >> 18)):  # so that we can stop early
+        outside = np.logical_xor.accumulate(piece == ord('"')) == in_string
+        in_string = not outside[-1]
+        for name, (marks, most) in MAX_PARTS.items():
+            counts[name] += sum(int(np.count_nonzero((piece == mark) & outside)) for mark in marks)
+            if counts[name] > most:
+                raise RequestError(f"The body's JSON has more than {most:,} {name}. Send less in each request.")
 
 
 def read_json(raw: bytes) -> dict[str, Any]:

@@ -109,7 +109,7 @@ def make_request(params: SamplingParams, prompt: Prompt, eos: frozenset[int], vo
         logit_bias=params.logit_bias or {},
         logprobs=params.logprobs,
         prompt_logprobs=params.prompt_logprobs,
-        cache_salt=prompt.cache_salt,
+        cache_salt=None if prompt.cache_salt is None else str(prompt.cache_salt),  # NumPy's str cannot be sent
         **{name: getattr(params, name) for name in SAMPLING_DEFAULTS},
     )
     if request.temperature < GREEDY_BELOW:
@@ -349,7 +349,7 @@ class Intake:
             return None, None
         if not self.eos:
             raise RequestError("Structured output needs a model that has an end token.", "structured_outputs")
-        return self.reader().read(form), form.after
+        return self.reader().read(form), form.after and str(form.after)
 
     def prepare(self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int = 0) -> Generation:
         """Raise RequestError, or give a generation that is ready to run. `prompt` has been through `tokenize`."""

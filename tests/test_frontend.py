@@ -135,10 +135,11 @@ def test_every_choice_reaches_the_request(intake):
     options = {"temperature": 0.5, "top_k": 3, "top_p": 0.8, "min_p": 0.1, "seed": 9, "presence_penalty": 0.2}
     options |= {"frequency_penalty": 0.3, "repetition_penalty": 1.1, "logit_bias": {4: 1.0}, "min_tokens": 2}
     options |= {"max_tokens": 5, "logprobs": 1, "prompt_logprobs": 2}
-    prompt = {"prompt_token_ids": np.array([5, 6]), "cache_salt": "ann"}
+    prompt = {"prompt_token_ids": np.array([5, 6]), "cache_salt": np.str_("ann")}
     [request] = prepare(variant(intake, scheduling_policy="priority"), prompt, -3, **options).requests
     assert {name: getattr(request, name) for name in options} == options
     assert (request.prompt, type(request.prompt[0]), request.cache_salt, request.priority) == ([5, 6], int, "ann", -3)
+    assert type(request.cache_salt) is str
 
 
 def test_the_model_fills_open_choices_and_brings_its_end_tokens(intake):

@@ -19,7 +19,8 @@ from book.tuned import peft_oracle, tiny_adapter
 from engine import LLM, AsyncLLM, ConfigError, EngineArgs, LoRARequest, RequestError, SamplingParams
 from engine.adapters import Inspector
 from engine.config import load_model_config
-from engine.core import Core, adapter_bytes
+from engine.core import Core
+from engine.kvcache.room import adapter_bytes
 from engine.model.lora import Stack, correct_in_torch, correct_in_triton
 from engine.ops.reference import TorchOps
 from engine.requests import Request

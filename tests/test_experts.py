@@ -15,8 +15,8 @@ from book.routing import QWEN_30B
 from book.tiny import greedy, oracle, tiny_checkpoint
 from engine import LLM, ConfigError, EngineArgs, SamplingParams
 from engine.config import Limits, load_model_config
-from engine.core import working_bytes
 from engine.cost import matmul_work
+from engine.kvcache.room import working_bytes
 from engine.model import experts
 from engine.ops.attention import CARDS
 from engine.ops.reference import TorchOps

@@ -46,6 +46,13 @@ def test_params_stands_for_the_checkpoints_count(pool):
     assert doubled.load_seconds == pytest.approx(2 * usual.load_seconds, rel=0.001)
 
 
+def test_a_quantized_model_is_planned_at_its_own_size(pool):
+    usual, narrow = found(pool()), found(pool(options={"quantization": "fp8"}))
+    ends = 2 * 128256 * 4096  # the embedding and the head stay in 16 bits
+    assert narrow.weight_bytes == pytest.approx(8.03e9 + ends, rel=0.002)
+    assert narrow.load_seconds / usual.load_seconds == pytest.approx(narrow.weight_bytes / usual.weight_bytes)
+
+
 def test_bandwidth_sets_the_load_time_of_the_device_that_it_names(pool):
     devices = (DeviceEntry("A100", 80, bandwidth=1), DeviceEntry("H100", 80, bandwidth=10))
     assert found(pool(devices=devices)).load_seconds == pytest.approx(16.06e9 / (10 * GIB), rel=0.001)

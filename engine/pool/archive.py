@@ -22,8 +22,9 @@ import msgspec
 import torch
 
 from ..config import ConfigError, EngineArgs, ModelConfig, choose_limits, log
-from ..core import Core, working_bytes
+from ..core import Core
 from ..device import Device
+from ..kvcache.room import working_bytes
 from ..masks import mask_in_triton
 from ..ops.backends import TritonOps
 from ..ops.kernels import HAS_TRITON, triton

@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['REPEATS', 'SHORT', 'FORMAT', 'FILE', 'Parking', 'Trial', 'time_steps', 'time_switch', 'measure', 'ProfileFile',
-           'save_profile', 'read_profile', 'profile_folder', 'hardware_of', 'find_profile', 'estimate_profile',
-           'planning_profiles', 'write_profiles']
+           'save_profile', 'read_profile', 'profile_folder', 'hardware_of', 'find_profile', 'quantized_bytes',
+           'estimate_profile', 'planning_profiles', 'write_profiles']
 
 # %% ../../nbs/82_profiles.ipynb #9c7c75ec
 import re
@@ -21,7 +21,7 @@ from typing import Protocol
 
 import msgspec
 
-from ..config import PAGE, ConfigError, load_model_config, log
+from ..config import PAGE, ConfigError, EngineArgs, ModelConfig, load_model_config, log
 from ..cost import H100, Hardware
 from .config import GIB, ModelEntry, PoolConfig, name_parts
 from .messages import Stage
@@ -218,6 +218,15 @@ def find_profile(config: PoolConfig, device_name: str, entry: ModelEntry) -> Pro
     return estimate_profile(config, device_name, entry)
 
 
+def quantized_bytes(args: EngineArgs, model: ModelConfig, itemsize: int) -> int:
+    """The size of a quantized model's weights. Only its layers know that, so this alone of a plan needs torch."""
+    import torch
+
+    from engine.model.loader import skeleton
+
+    return skeleton(args, model, torch.float32 if itemsize == 4 else torch.bfloat16)[1]
+
+
 def estimate_profile(config: PoolConfig, device_name: str, entry: ModelEntry) -> Profile:
     """The cost model's profile, with what the pool file says of the model and the device."""
     args = config.engine_args(entry)
@@ -226,6 +235,9 @@ def estimate_profile(config: PoolConfig, device_name: str, entry: ModelEntry) ->
     profile = estimate(model, hardware, link, itemsize)
     if args.kv_cache_dtype.startswith("fp8"):
         profile = replace(profile, token_bytes=model.kv_per_token, token_seconds=profile.token_seconds / itemsize)
+    if args.quantization or any(getattr(hf, "quantization_config", None) for hf in (model.whole_hf, model.hf)):
+        weights = quantized_bytes(args, model, itemsize)
+        profile = replace(profile, weight_bytes=weights, load_seconds=weights / link)
     if not entry.params:
         return profile
     share = entry.params * GIB / model.parameters

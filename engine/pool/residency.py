@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..config import ConfigError, EngineArgs, Limits, ModelConfig, choose_limits, load_model_config, log
-from ..core import Core, adapter_bytes, second_model, working_bytes
+from ..core import Core
 from ..device import Device, memory_limit
 from ..kvcache.offload import HostTier, attach, evacuate, spill
 from ..kvcache.pages import LayerGroup
+from ..kvcache.room import adapter_bytes, second_model, working_bytes
 from ..kvcache.slabs import Arena
 from ..model.layers import Decoder, Kit
 from ..ops.backends import cache_dtype, choose_ops

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from ..config import PAGE, ConfigError, EngineArgs, Limits, ModelConfig, load_model_config, read_json
-from ..core import Core, Loop, Room, Tuned
+from ..core import Core, Loop, Tuned
 from ..cost import matmul_work
 from ..kvcache.pages import LayerGroup
 from ..kvcache.radix import Node
+from ..kvcache.room import Room
 from ..model.layers import Kit
 from ..model.loader import build_model, load_model
 from ..ops.backends import choose_ops

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 
 from ..config import ConfigError, EngineArgs, Limits, ModelConfig, check_type, read_json
-from ..core import Core, Room
+from ..core import Core
 from ..kvcache.pages import LayerGroup
+from ..kvcache.room import Room
 from ..kvcache.slabs import Arena, SlabPool, place
 from ..model.layers import MLP, Attention, Decoder, Kit, Linear, Naming, Weight
 from engine.model.loader import (

@@ -78,3 +78,17 @@ def draw_waste(panels: Mapping[str, Mapping[int, float]]) -> None:
     axes[0].set_ylabel("padding")
     axes[0].yaxis.set_major_formatter(PercentFormatter(1))
     plt.show()
+
+
+def draw_shares(cards: Mapping[str, Mapping[str, int]]) -> None:
+    """For each card, the bytes of each use, end to end."""
+    figure, ax = plt.subplots(figsize=(7.5, 2))
+    starts = [0.0] * len(cards)
+    for use in next(iter(cards.values())):
+        sizes = [uses[use] / 2**30 for uses in cards.values()]
+        ax.barh(list(cards), sizes, left=starts, height=0.6, label=use)
+        starts = [start + size for start, size in zip(starts, sizes, strict=True)]
+    ax.set(xlabel="GiB", title="Llama 3.1 8B in nine tenths of a card")
+    ax.invert_yaxis()
+    figure.legend(loc="outside right upper")
+    plt.show()

@@ -46,6 +46,8 @@ def test_drafts_in_shared_tiles(monkeypatch):
     share, counts = shared.SharingTiler.share, []
     monkeypatch.setattr(shared, "WORTHWHILE", 1)
     monkeypatch.setattr(shared.SharingTiler, "share", lambda *args: counts.append(found := share(*args)) or found)
-    requests = [Request(str(i), [*range(1 + i // 2, 311), i], 30, temperature=i % 2, seed=i, logprobs=0) for i in range(3)]
+    requests = [
+        Request(str(i), [*range(1 + i // 2, 311), i], 30, temperature=i % 2, seed=i, logprobs=0) for i in range(3)
+    ]
     compare(requests, max_model_len=400, max_num_batched_tokens=64, max_num_seqs=3)
     assert any(tiles.shared for tiles in counts)

@@ -18,7 +18,7 @@ import typer
 
 from .flags import engine_flags
 from .pool import Config, Copies, Models, Profiles, pool_of, typed, wants_pool
-from ..config import PAGE, ConfigError, EngineArgs, Limits, ModelConfig, choose_limits
+from ..config import PAGE, ConfigError, EngineArgs, Limits, choose_limits
 from ..pool.config import PoolConfig
 from ..registry import POLICIES, SPECULATION
 

@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .config import ConfigError, EngineArgs, log, read_json
-from .frontend import Completion, Generation, Intake, Prompt, for_each, one_each, prompt_list
+from .frontend import PIECE, SEAM, Completion, Generation, Intake, Prompt, for_each, one_each, prompt_list
 from .params import RequestOutputKind, SamplingParams, check_list, check_whole
 from .requests import Request, RequestError, Update, check_request
 from .text import BLIND, check_text
@@ -201,11 +201,22 @@ class Pooler:
         if scoring != (self.recipe.pooling == "score"):
             raise RequestError(f"This model cannot {'score' if scoring else 'embed'}. {self.purpose}", "model")
 
+    def shorten(self, text: str, most: int) -> str:
+        """The `most` tokens of a text that truncation keeps, with enough beside them that the cut changes none."""
+        size = max(PIECE, 6 * most)
+        while size < len(text):
+            part = text[:size] if self.tokenizer.truncation_side == "right" else text[-size:]
+            if len(self.intake.tokenizer.encode([part], False)[0]) > most + SEAM:
+                return part
+            size *= 4
+        return text
+
     def encode(self, prompt: Prompt, second: str | None, most: int | None) -> tuple[list[int], list[int]]:
         """The tokens of a text or a pair, cut to `most`, and their types if the model reads any."""
         if prompt.text is None:
             return (prompt.tokens or [])[:most], []
         texts = [self.recipe.prefix + prompt.text, *([] if second is None else [second])]
+        texts = [self.shorten(text, most) for text in texts] if most else texts
         batches = [[text.lower() if self.recipe.lower_case else text] for text in texts]
         options = {"add_special_tokens": prompt.add_special_tokens, "truncation": bool(most), "max_length": most}
         with self.lock:

@@ -242,6 +242,12 @@ class Viewer:
                 raise RequestError(f"{name} brings the images to {total} tokens, but {advice}", "prompt")
         return replace(prompt, images=seen)
 
+    def check_copies(self, images: list[Seen], param: str) -> None:
+        """Refuse a request whose continuations would carry too many pixels between them."""
+        if sum(len(seen.picture.pixels) for seen in images) > MAX_COPIED_BYTES:
+            advice = "Lower n, or send fewer or smaller images."
+            raise RequestError(f"Counted once for each continuation, these images are too large. {advice}", param)
+
     def lay_out(self, prompt: Prompt, copies: int = 1) -> tuple[Prompt, dict[str, Any]]:
         """A prompt that has been looked at, with its images' tokens in it, and the fields that its requests need."""
         given, images = prompt.tokens or [], iter(prompt.images)
@@ -252,8 +258,7 @@ class Viewer:
                 "A plain prompt needs one for each image, and a message's own text must have none.",
                 "prompt",
             )
-        if copies * sum(len(seen.picture.pixels) for seen in prompt.images) > MAX_COPIED_BYTES:
-            raise RequestError(f"These images are too large for n = {copies}. Lower it, or shrink them.", "n")
+        self.check_copies(prompt.images * copies, "n")
         tokens: list[int] = []
         pictures = []
         for token in given:

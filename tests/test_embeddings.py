@@ -5,6 +5,7 @@ import json
 import shutil
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -176,7 +177,18 @@ def test_a_huge_text_is_refused_before_it_is_tokenized_whole(bert, ranker):
     for ask in (lambda: embed(bert, huge), lambda: score(ranker, huge, "b"), lambda: score(ranker, "b", huge)):
         with pytest.raises(RequestError, match="has over 128 tokens"):
             ask()
-    assert len(embed(bert, huge[:40_000], truncate_prompt_tokens=-1)) == 1
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_huge_text_is_truncated_without_being_tokenized_whole(ranker, monkeypatch, side):
+    pooler, huge = ranker.llm_engine.intake.pooler, " ".join(map(str, range(30_000)))
+    monkeypatch.setattr(pooler.tokenizer, "truncation_side", side)
+    pairs = [(huge, "b"), ("b", huge)]
+    expected = [pooler.tokenizer(*pair, truncation=True, max_length=40)["input_ids"] for pair in pairs]
+    monkeypatch.setattr(pooler, "tokenizer", spy := Mock(wraps=pooler.tokenizer, truncation_side=side))
+    results = [ranker.score(*pair, truncate_prompt_tokens=40, use_tqdm=False)[0] for pair in pairs]
+    assert [result.prompt_token_ids for result in results] == expected
+    assert max(len(text) for call in spy.call_args_list for [text] in call.args) < len(huge) / 4
 
 
 def test_a_query_is_counted_once_for_each_document():

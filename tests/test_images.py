@@ -6,6 +6,7 @@ import shutil
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import msgspec
 import numpy as np
@@ -31,6 +32,7 @@ from book.tiny import tiny_checkpoint
 from engine import LLM, AsyncLLM, ConfigError, EngineArgs, RequestError, SamplingParams
 from engine.core import Core
 from engine.requests import Request
+from engine.server import native
 
 SQUARE, CIRCLE, TALL = (
     drawing("square", "red", (48, 32)),
@@ -243,3 +245,26 @@ def test_smolvlm_equals_transformers():
     best, tokens = torch.log_softmax(logits, -1).max(-1)
     assert output.token_ids == tokens.tolist()
     assert output.cumulative_logprob == pytest.approx(float(best.sum()), abs=1e-3)
+
+
+def test_generate_reads_an_image_once_and_counts_it_for_each_sample(monkeypatch):
+    family, urls = "qwen2_5_vl", [data_url(saved(drawing("square", (shade, 0, 0), (48, 32)))) for shade in range(12)]
+
+    async def samples(image_data, n):
+        fields = {"text": [PLACEHOLDERS[family]] * len(image_data), "image_data": image_data}
+        bodies, _ = native.read_bodies(json.dumps(fields | {"sampling_params": {"n": n, "max_new_tokens": 1}}).encode())
+        prepared = await native.prepare(llm, bodies, await native.tokens_of(llm, bodies))
+        return [sample.generation.requests[0].pictures[0] for sample in prepared]
+
+    with closing(AsyncLLM(EngineArgs(tiny_seer(family), device="cpu"))) as llm:
+        viewer = llm.preparer.intake.viewer
+        with patch.object(viewer, "cut", wraps=viewer.cut) as cut:
+            a, also_a, b, also_b = asyncio.run(samples(urls[:2], 2))
+            assert a.digest == also_a.digest != b.digest == also_b.digest and cut.call_count == 2
+            monkeypatch.setattr("engine.images.MAX_COPIED_BYTES", 3 * len(a.pixels))
+            assert len(asyncio.run(samples(urls[:1], 3))) == 3
+            for image_data, n in [(urls[:1], 4), (urls[:2], 2), (urls, 1)]:
+                cut.reset_mock()
+                with pytest.raises(RequestError, match="too large") as refusal:
+                    asyncio.run(samples(image_data, n))
+                assert refusal.value.param == "image_data" and cut.call_count <= 4

@@ -3,8 +3,8 @@
 # %% auto #0
 __all__ = ['router', 'Count', 'Name', 'UNSUPPORTED', 'MAX_SAMPLES', 'FORMS', 'RENAMED', 'COPIED', 'TokenizeBody',
            'DetokenizeBody', 'tokenize', 'detokenize', 'Sampling', 'GenerateBody', 'spoken', 'unbatch', 'read_bodies',
-           'sampling_params', 'their_names', 'Answer', 'Sample', 'tokens_of', 'image_urls', 'prepare', 'run', 'reply',
-           'generate', 'AbortBody', 'model_info', 'flush_cache', 'abort_request']
+           'sampling_params', 'their_names', 'Answer', 'Sample', 'tokens_of', 'image_urls', 'images_for', 'prepare',
+           'run', 'reply', 'generate', 'AbortBody', 'model_info', 'flush_cache', 'abort_request']
 
 # %% ../../nbs/51_native.ipynb #855b7e68
 import asyncio
@@ -12,9 +12,11 @@ import hashlib
 import re
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
@@ -311,7 +313,7 @@ async def tokens_of(llm: AsyncLLM, bodies: list[GenerateBody]) -> list[list[int]
         known = dict(zip(texts, await encode(llm, texts, must_fit=True), strict=True))
     return [body.input_ids or [] if body.text is None else known[body.text] for body in bodies]
 
-# %% ../../nbs/51_native.ipynb #f0023018
+# %% ../../nbs/51_native.ipynb #3ca60eaa
 def image_urls(body: GenerateBody, tokenizer: Tokenizer) -> list[str]:
     """A sample's images, for a model that sees."""
     images = list(filter(None, [body.image_data] if isinstance(body.image_data, str) else body.image_data))
@@ -322,6 +324,19 @@ def image_urls(body: GenerateBody, tokenizer: Tokenizer) -> list[str]:
     return [image if ":" in image else f"data:;base64,{image}" for image in images]
 
 
+async def images_for(llm: AsyncLLM, bodies: list[GenerateBody]) -> list[list[Any]]:
+    """The images of each sample, fetched and resized."""
+    intake, urls = llm.preparer.intake, [tuple(image_urls(body, llm.tokenizer)) for body in bodies]
+    copies = Counter(filter(None, urls))
+    unread, seen = iter(copies), dict[tuple[str, ...], list[Any]]()
+    while few := list(islice(unread, 4)):
+        with renaming(prompt="image_data"):
+            looking = [asyncio.wrap_future(intake.look(Prompt(None, None, images=list(each)))) for each in few]
+            seen |= {each: prompt.images for each, prompt in zip(few, await asyncio.gather(*looking), strict=True)}
+        intake.viewer.check_copies([image for each in seen for image in seen[each] * copies[each]], "image_data")
+    return [seen.get(each, []) for each in urls]
+
+# %% ../../nbs/51_native.ipynb #f0023018
 async def prepare(llm: AsyncLLM, bodies: list[GenerateBody], prompts: list[list[int]]) -> list[Sample]:
     """Samples that are ready to run, or a RequestError and nothing queued."""
 
@@ -329,11 +344,11 @@ async def prepare(llm: AsyncLLM, bodies: list[GenerateBody], prompts: list[list[
         with their_names(body):
             return sampling_params(body, len(tokens), llm.max_model_len)
 
-    async def check(body: GenerateBody, tokens: list[int], params: SamplingParams) -> Sample:
+    async def check(body: GenerateBody, tokens: list[int], params: SamplingParams, images: list[Any]) -> Sample:
         salt = body.cache_salt or None
         if body.extra_key:
             salt = hashlib.sha256(repr((salt, body.extra_key)).encode()).hexdigest()
-        prompt = Prompt(None, tokens, salt, images=image_urls(body, llm.tokenizer))
+        prompt = Prompt(None, tokens, salt, images=images)
         with their_names(body):
             generation = await llm.prepare(prompt, params, body.rid, -body.priority)
         generation.requests[0].score_from = max(body.logprob_start_len, 0) + 1
@@ -341,7 +356,7 @@ async def prepare(llm: AsyncLLM, bodies: list[GenerateBody], prompts: list[list[
 
     check_copies(sum(map(len, prompts)), "prompt tokens", "sampling_params.n")
     options = await asyncio.to_thread(lambda: list(map(translate, bodies, prompts)))  # a schema takes a while to check
-    return await asyncio.gather(*map(check, bodies, prompts, options))
+    return await asyncio.gather(*map(check, bodies, prompts, options, await images_for(llm, bodies)))
 
 
 async def run(llm: AsyncLLM, sample: Sample) -> AsyncGenerator[dict[str, Any], None]:

@@ -47,6 +47,7 @@ lint: setup ## ruff, mypy, and the book's own rules
 	$(PY) tools/check_book.py
 
 test-chapters: setup ## run every chapter, or chapter CH, and compare its outputs
+	@$(PY) -m compileall -q engine nbs/book  # once, even where Python is told to write no bytecode
 	$(NBVAL) nbs/$(CH)*.ipynb
 
 test-gpu: ## the tests that need a card, with plain pytest; installs nothing

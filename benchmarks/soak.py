@@ -200,6 +200,10 @@ async def run(server: Server, options: argparse.Namespace, names: list[str], tol
     clients = asyncio.gather(*(soak.client(n, cases, wanted, start + options.seconds) for n in range(options.clients)))
     while time.monotonic() < start + options.seconds:
         samples.append(server.memory() | {"device_mib": (await server.post("/probe/vitals"))["device_mib"]})
+        if len(samples) % 6 == 0:  # so that a run which is cut short still says something
+            so_far = {"seconds": round(time.monotonic() - start), "wrong": len(soak.wrong), **soak.counts}
+            so_far |= {"unsettled": len(soak.differing)} | {name: round(mib) for name, mib in samples[-1].items()}
+            print(json.dumps(so_far), file=sys.stderr, flush=True)
         await asyncio.sleep(options.seconds / 96)
     await clients
     await asyncio.sleep(1)  # for the last hang-ups to arrive

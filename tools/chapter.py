@@ -61,7 +61,7 @@ class Chapter:
         self.text.write_text(jupytext.writes(notebook, fmt="py:percent"), encoding="utf-8")
         self.record.write_text(f"{digest(self.notebook)} {digest(self.text)}")
 
-    def save(self, run: bool) -> None:
+    def save(self) -> None:
         if not self.changed(self.text):
             self.open()
         if self.changed(self.notebook):
@@ -74,9 +74,6 @@ class Chapter:
             subprocess.run([sys.executable, "-m", "ruff", *command, "-q", self.notebook], check=False)
         self.record.write_text(f"{digest(self.notebook)} {digest(self.text)}")
         self.open()
-        nbdev_export.__wrapped__()
-        if run:
-            self.run()
 
     def run(self) -> None:
         notebook = nbformat.read(self.notebook, as_version=4)
@@ -113,14 +110,19 @@ def main() -> None:
     cli.add_argument("--no-run", action="store_true", help="export without running the cells")
     options = cli.parse_args()
     os.chdir(ROOT)
-    for chapter in [Chapter(find(prefix)) for prefix in options.chapters]:
+    chapters = [Chapter(find(prefix)) for prefix in options.chapters]
+    for chapter in chapters:
         if options.action != "save":
             chapter.open()
         if options.action == "edit":
             subprocess.run([*shlex.split(os.environ.get("EDITOR", "vi")), chapter.text], check=True)
         if options.action != "open":
-            chapter.save(run=not options.no_run)
+            chapter.save()
         print(chapter.text.relative_to(ROOT))
+    if options.action != "open":
+        nbdev_export.__wrapped__()
+        for chapter in [] if options.no_run else chapters:
+            chapter.run()
 
 
 if __name__ == "__main__":

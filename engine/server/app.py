@@ -93,9 +93,7 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.param)
         case EngineDeadError():
             return ApiError(503, str(error))
-        case EngineError() if UNFOLLOWED in str(
-            error
-        ):  # too complex at some point of the output. A retry would not help
+        case EngineError() if UNFOLLOWED in str(error):  # the request's own fault, so a retry would not help
             return ApiError(400, str(error))
         case EngineError():
             return ApiError(500, str(error))

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,7 @@ import torch
 from huggingface_hub.utils import _http
 from ipykernel.iostream import OutStream
 from safetensors.torch import load_file, save_file
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from book.tiny import greedy, oracle, tiny_checkpoint
 from engine import LLM, SamplingParams
@@ -377,3 +379,18 @@ def test_every_constant_is_in_the_arena(seeing):
 )
 def test_faults_are_named_under_other_names(seeing, change, message):
     assert_refused(edit(seeing, lambda _: change), message)
+
+
+def test_a_foreign_module_is_built_while_another_thread_makes_a_parameter():
+    built = []
+
+    def meanwhile(module, name, parameter):
+        if not built:
+            built.append(None)
+            with ThreadPoolExecutor(1) as other:
+                built.append(other.submit(Foreign, "", lambda: torch.nn.Linear(2, 2)).result())
+
+    hooked = register_module_parameter_registration_hook
+    with hooked(meanwhile), hooked(lambda *_: None):  # torch is midway through its hooks when the other thread builds
+        own = torch.nn.Linear(2, 2)
+    assert built[1].module.weight.is_meta and not own.weight.is_meta

@@ -2,19 +2,19 @@
 
 # %% auto #0
 __all__ = ['SINGLE', 'INDEX', 'COMPLETE', 'Targets', 'EMBEDDING', 'HEAD', 'REDUNDANT', 'MISMATCH', 'FLOATS', 'PACKED',
-           'QUANTIZERS', 'find_file', 'checkpoint_files', 'opened', 'Stored', 'read_headers', 'typed_parameters',
-           'constants_of', 'give_memory', 'targets_of', 'Converter', 'fits', 'check_tensors', 'bytes_of', 'copy_file',
-           'copy_weights', 'has_own_head', 'quantized', 'invented', 'invent_weights', 'build_model', 'skeleton',
-           'load_model', 'Foreign']
+           'QUANTIZERS', 'BUILDING', 'find_file', 'checkpoint_files', 'opened', 'Stored', 'read_headers',
+           'typed_parameters', 'constants_of', 'give_memory', 'targets_of', 'Converter', 'fits', 'check_tensors',
+           'bytes_of', 'copy_file', 'copy_weights', 'has_own_head', 'quantized', 'invented', 'invent_weights',
+           'build_model', 'skeleton', 'load_model', 'left_empty', 'Foreign']
 
 # %% ../../nbs/28_loader.ipynb #434a1592
 import json
 import math
 import re
 import sys
-import threading
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -337,19 +337,28 @@ def load_model(args: EngineArgs, kit: Kit, pool: SlabPool, dtype: torch.dtype, c
     return model, arena
 
 # %% ../../nbs/28_loader.ipynb #a758d644
+BUILDING = ContextVar("building", default=False)  # whether this thread is building a Foreign
+
+
+def left_empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    """A parameter as it is, or for a Foreign, one with no memory."""
+    return unloaded(*parameter.shape) if BUILDING.get() and not parameter.is_meta else parameter
+
+
+# Once and for good: torch walks its hooks without a lock, so to add or remove one fails another thread's model.
+register_module_parameter_registration_hook(left_empty)  # type: ignore[arg-type]
+
+
 class Foreign(nn.Module):
     """A module from another library, made by `build`, whose tensors have the prefix `source` in the checkpoint."""
 
     def __init__(self, source: str, build: Callable[[], nn.Module]) -> None:
         super().__init__()
-        thread = threading.get_ident()
-
-        def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-            ours = threading.get_ident() == thread  # the hook is the whole process's
-            return unloaded(*parameter.shape) if ours and not parameter.is_meta else parameter
-
-        with register_module_parameter_registration_hook(empty):  # type: ignore[arg-type]
+        token = BUILDING.set(True)
+        try:
             self.source, self.module = source, build().eval()
+        finally:
+            BUILDING.reset(token)
 
     def targets(self) -> dict[str, Tensor]:
         """Where each of the checkpoint's tensors goes. One that has two names goes by the first."""

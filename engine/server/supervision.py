@@ -22,12 +22,10 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from fastapi import FastAPI
 
 from ..async_llm import SHUT_DOWN, AsyncLLM, Command, EngineDeadError, Link, Report, run_core, start_core
 from ..config import EngineArgs, Limits, log
 from ..requests import Stats
-from .app import run_app
 from .process import Child, In, Out
 
 # %% ../../nbs/56a_supervision.ipynb #de7c754c
@@ -177,9 +175,10 @@ class Supervisor:
 
 # %% ../../nbs/56a_supervision.ipynb #c17e8476
 def serve_supervised(
-    args: EngineArgs, listener: socket.socket, build: Callable[[AsyncLLM], FastAPI], timeout: float
+    args: EngineArgs, listener: socket.socket, build: Callable[[AsyncLLM], Any], timeout: float
 ) -> None:
     """Serve the app that `build` puts in front of a model, until told to stop or the engine cannot be kept alive."""
+    from engine.server.app import run_app  # only here, since a pool is watched without any web library
 
     def stop_if_lost() -> None:
         llm.receiver.thread.join()

@@ -229,7 +229,7 @@ def test_the_commands_deploy_and_undeploy(server):
         ("later", {"node_ids": ["node_0"]}, 400, "node_ids"),
         ("later", {"replica_count": 2}, 400, "replica_count"),
         ("new", {"tool_parser": "hermez"}, 400, "hermes"),
-        ("new", {"max_model_len": 0}, 400, "above 0"),
+        ("new", {"max_model_len": 0}, 400, ">= 1 - at `$.max_model_len`"),
     ],
 )
 def test_a_failed_deploy_leaves_the_rest_as_it_was(server, model, more, status, advice):

@@ -41,6 +41,7 @@ def stand_ins(trained):
         LARGER: SMOL if trained else llama,
         SEER: tiny_seer("idefics3"),
         "meta-llama/Llama-3.1-8B-Instruct": llama,
+        "meta-llama/Llama-3.1-70B-Instruct": llama,
         "Qwen/Qwen3-8B": tiny_checkpoint("qwen3"),
         "/adapters/sql": tiny_adapter(llama),
     }

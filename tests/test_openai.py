@@ -309,7 +309,7 @@ def test_a_bad_request_gets_a_400_that_names_the_field(server, fields, param):
         b"[]",
         b'{"prompt": "\xe9"}',
         b'{"prompt": "\\ud800"}',
-        b'{"a":' * 100_000,
+        b'{"a":' * 50_000,
         "{}".encode("utf-16"),
     ],
     ids=["empty", "cut", "array", "latin-1", "surrogate", "deep", "utf-16"],

@@ -1,10 +1,12 @@
 """Arenas keep their addresses and their pool's count, on a CPU and against a stand-in for CUDA's driver."""
 
+import subprocess
 import sys
 from random import Random
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import psutil
 import pytest
 import torch
 
@@ -153,3 +155,11 @@ def test_a_model_s_arenas_lie_in_one_reservation_and_are_unmapped_as_they_were_m
     assert sorted(blocks(driver.cuMemUnmap)) == mapped and pool.used == 0
     with pytest.raises(ConfigError, match="region_size_bytes"):
         Arena(pool, 2 * slab)
+
+
+def test_a_process_can_fork_with_more_addresses_than_the_machine_has_memory():
+    size = 4 << 30
+    count = 4 * (psutil.virtual_memory().total + psutil.swap_memory().total) // size
+    arenas = [Arena(SlabPool(torch.device("cpu"), size), size) for _ in range(count)]
+    assert subprocess.run(["true"], preexec_fn=lambda: None).returncode == 0  # a real fork, as Ray makes
+    assert sum(arena.mapped for arena in arenas) == 0

@@ -92,7 +92,7 @@ class Message(msgspec.Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[TextBlock | ImageBlock | ThinkingBlock | ToolUse | ToolResult]
 
-
+# %% ../../nbs/50_anthropic.ipynb #e95e96ea
 def conversation(messages: list[Message]) -> list[Json]:
     """Messages of blocks as chat messages."""
     told: list[Json] = []

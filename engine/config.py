@@ -2,8 +2,8 @@
 
 # %% auto #0
 __all__ = ['log', 'KINDS', 'DTYPES', 'CHOICES', 'COUNTS', 'ROPE_KEYS', 'SAMPLING_DEFAULTS', 'EMBEDDER', 'PAGE', 'ModelConfig',
-           'ConfigError', 'did_you_mean', 'check_type', 'EngineArgs', 'AsyncEngineArgs', 'read_json', 'apply_overrides',
-           'config_class', 'check_overrides', 'read_hf_config', 'trained_context', 'layer_windows',
+           'ConfigError', 'did_you_mean', 'check_type', 'EngineArgs', 'AsyncEngineArgs', 'check_values', 'read_json',
+           'apply_overrides', 'config_class', 'check_overrides', 'read_hf_config', 'trained_context', 'layer_windows',
            'read_generation_config', 'sampling_defaults', 'end_tokens', 'embeds', 'expert_shape', 'architecture_of',
            'load_model_config', 'Limits', 'choose_limits']
 
@@ -70,6 +70,13 @@ class ModelConfig:
         """The numbers that one token leaves in the KV cache."""
         return self.layers * self.kv_heads * 2 * self.head_dim
 
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """How the checkpoint stores its weights in fewer than 16 bits. It is empty if it does not."""
+        keys = "quantization_config", "compression_config"  # compressed-tensors used to write the second
+        found = (getattr(hf, key, None) for key in keys for hf in (self.whole_hf, self.hf))
+        return dict(check_type("quantization_config in config.json", next(filter(None, found), {}), dict))
+
 # %% ../nbs/00_config.ipynb #6787d451
 class ConfigError(ValueError):
     """The engine cannot start as asked. The message says what to change."""
@@ -90,15 +97,6 @@ KINDS = {
     dict: "a dictionary",
     list: "a list",
 }
-DTYPES = {"float32": "float32", "float": "float32", "bfloat16": "bfloat16", "float16": "float16", "half": "float16"}
-CHOICES = {
-    "dtype": ["auto", *DTYPES],
-    "load_format": ["auto", "safetensors", "dummy"],
-    "generation_config": ["auto", "vllm"],
-    "runner": ["auto", "generate", "pooling"],
-}
-COUNTS = ["max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"]
-COUNTS += ["max_loras", "max_lora_rank", "max_cpu_loras", "tensor_parallel_size"]
 
 
 def check_type(name: str, value: Any, declared: Any) -> Any:
@@ -177,22 +175,7 @@ class EngineArgs:
         self.tokenizer = self.tokenizer and os.path.expanduser(self.tokenizer)
         if str(self.quantization).lower() == "none":  # how a command line or a file spells the default
             self.quantization = None
-        if not self.model:
-            raise ConfigError("model is empty. Give a checkpoint's folder, or its name on the Hugging Face hub.")
-        for name, known in CHOICES.items():
-            if (value := getattr(self, name)) not in known:
-                raise ConfigError(f"{name} cannot be {value!r}. {did_you_mean(value, known)}")
-        for name in COUNTS:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
-        if not self.enable_lora and (self.max_loras, self.max_lora_rank, self.max_cpu_loras) != (1, 16, None):
-            raise ConfigError("max_loras, max_lora_rank and max_cpu_loras would do nothing. Set enable_lora too.")
-        if not (self.kv_offloading_size or 0) >= 0:
-            raise ConfigError(f"kv_offloading_size must be 0 or more GiB, not {self.kv_offloading_size}.")
-        if self.max_logprobs < 0:
-            raise ConfigError(f"max_logprobs must be 0 or more, not {self.max_logprobs}.")
-        if not 0 < (share := self.gpu_memory_utilization) <= 1:
-            raise ConfigError(f"gpu_memory_utilization is a share of the memory, above 0 and at most 1, not {share:g}.")
+        check_values(self)
 
     @classmethod
     def from_options(cls, model: str, **options: Any) -> Self:
@@ -206,6 +189,37 @@ class EngineArgs:
 
 class AsyncEngineArgs(EngineArgs):
     """The same options, under the name that vLLM's asynchronous engine uses."""
+
+# %% ../nbs/00_config.ipynb #c9895358
+DTYPES = {"float32": "float32", "float": "float32", "bfloat16": "bfloat16", "float16": "float16", "half": "float16"}
+CHOICES = {
+    "dtype": ["auto", *DTYPES],
+    "load_format": ["auto", "safetensors", "dummy"],
+    "generation_config": ["auto", "vllm"],
+    "runner": ["auto", "generate", "pooling"],
+}
+COUNTS = ["max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "num_gpu_blocks_override"]
+COUNTS += ["max_loras", "max_lora_rank", "max_cpu_loras", "tensor_parallel_size"]
+
+
+def check_values(args: EngineArgs) -> None:
+    """Refuse an option that has the right type and a value that cannot be meant."""
+    if not args.model:
+        raise ConfigError("model is empty. Give a checkpoint's folder, or its name on the Hugging Face hub.")
+    for name, known in CHOICES.items():
+        if (value := getattr(args, name)) not in known:
+            raise ConfigError(f"{name} cannot be {value!r}. {did_you_mean(value, known)}")
+    for name in COUNTS:
+        if (value := getattr(args, name)) is not None and value < 1:
+            raise ConfigError(f"{name} must be a whole number above 0, not {value!r}.")
+    if not args.enable_lora and (args.max_loras, args.max_lora_rank, args.max_cpu_loras) != (1, 16, None):
+        raise ConfigError("max_loras, max_lora_rank and max_cpu_loras would do nothing. Set enable_lora too.")
+    if not (args.kv_offloading_size or 0) >= 0:
+        raise ConfigError(f"kv_offloading_size must be 0 or more GiB, not {args.kv_offloading_size}.")
+    if args.max_logprobs < 0:
+        raise ConfigError(f"max_logprobs must be 0 or more, not {args.max_logprobs}.")
+    if not 0 < (share := args.gpu_memory_utilization) <= 1:
+        raise ConfigError(f"gpu_memory_utilization is a share of the memory, above 0 and at most 1, not {share:g}.")
 
 # %% ../nbs/00_config.ipynb #01dab146
 def read_json(args: EngineArgs, name: str, required: bool = True) -> dict[str, Any]:

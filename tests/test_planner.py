@@ -53,6 +53,15 @@ def test_a_quantized_model_is_planned_at_its_own_size(pool):
     assert narrow.load_seconds / usual.load_seconds == pytest.approx(narrow.weight_bytes / usual.weight_bytes)
 
 
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_so_is_a_checkpoint_that_came_quantized(pool, key):
+    path = Path((config := pool()).models[0].path, "config.json")
+    group = {"targets": ["Linear"], "weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}
+    settings = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: settings | {"format": "float-quantized"}}))
+    assert found(config).weight_bytes == pytest.approx(8.03e9 + 2 * 128256 * 4096, rel=0.002)
+
+
 def test_bandwidth_sets_the_load_time_of_the_device_that_it_names(pool):
     devices = (DeviceEntry("A100", 80, bandwidth=1), DeviceEntry("H100", 80, bandwidth=10))
     assert found(pool(devices=devices)).load_seconds == pytest.approx(16.06e9 / (10 * GIB), rel=0.001)

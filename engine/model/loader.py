@@ -26,7 +26,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from tqdm import tqdm
 from transformers.utils.hub import cached_file
 
-from ..config import ConfigError, EngineArgs, ModelConfig, check_type, log
+from ..config import ConfigError, EngineArgs, ModelConfig, log
 from ..kvcache.slabs import Arena, SlabPool, place
 from .layers import Decoder, Kit, Linear, Naming, unloaded
 from .rope import rope_table
@@ -262,9 +262,7 @@ QUANTIZERS = Registry(  # each takes a kit and the checkpoint's quantization_con
 
 def quantized(kit: Kit, asked: str | None) -> Kit:
     """The kit that stores weights as the checkpoint does, or else as the user asked."""
-    keys = "quantization_config", "compression_config"  # compressed-tensors used to write the second
-    found = (getattr(hf, key, None) for key in keys for hf in (kit.config.whole_hf, kit.config.hf))
-    settings = check_type("quantization_config in config.json", next(filter(None, found), {}), dict)
+    settings = kit.config.quantization
     name = str(settings.get("quant_method")).lower() if settings else asked
     if name is None:
         return kit

@@ -235,7 +235,7 @@ def estimate_profile(config: PoolConfig, device_name: str, entry: ModelEntry) ->
     profile = estimate(model, hardware, link, itemsize)
     if args.kv_cache_dtype.startswith("fp8"):
         profile = replace(profile, token_bytes=model.kv_per_token, token_seconds=profile.token_seconds / itemsize)
-    if args.quantization or any(getattr(hf, "quantization_config", None) for hf in (model.whole_hf, model.hf)):
+    if args.quantization or model.quantization:
         weights = quantized_bytes(args, model, itemsize)
         profile = replace(profile, weight_bytes=weights, load_seconds=weights / link)
     if not entry.params:

@@ -354,8 +354,7 @@ async def follow(receiver: Receiver, generation: Generation) -> AsyncGenerator[R
             if generation.unfinished and life.ended:
                 raise EngineDeadError(life.ended)
             result = generation.output()
-            if generation.error:
-                raise EngineError(f"The engine failed while generating: {generation.error}")
+            generation.check()
             if result.outputs:
                 yield result
             if result.finished:
@@ -405,6 +404,9 @@ class Preparer:
             prompt = await asyncio.wrap_future(self.intake.look(checked))
             receiver.check()
         if len(text_in(prompt)) > LONG_TEXT:
+            if self.intake.pooler:  # which reads the text itself, and may have been asked to cut it
+                whole = self.long.submit(self.intake.prepare, request_id, read_prompt(prompt), params, priority)
+                return await asyncio.wrap_future(whole)
             prompt = await asyncio.wrap_future(self.long.submit(self._tokenized, prompt))
             receiver.check()
         generation = await asyncio.wrap_future(self.submit(request_id, prompt, params, priority))

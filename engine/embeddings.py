@@ -3,12 +3,10 @@
 # %% auto #0
 __all__ = ['OLD_MODES', 'NO_TEXT', 'OFFSET_POSITIONS', 'Recipe', 'read_pipeline', 'pooling_recipe', 'score_recipe', 'read_recipe',
            'PoolingParams', 'EmbeddingOutput', 'ScoringOutput', 'PoolingRequestOutput', 'finish', 'Pooled',
-           'longest_prompt', 'with_truncation', 'Pooler']
+           'longest_prompt', 'with_truncation', 'kept_places', 'shorten', 'encode', 'Pooler']
 
 # %% ../nbs/68b_recipes.ipynb #45c88a1c
-import copy
 import json
-import threading
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,12 +20,9 @@ from .config import ConfigError, EngineArgs, log, read_json
 from .frontend import PIECE, SEAM, Completion, Generation, Intake, Prompt, for_each, one_each, prompt_list
 from .params import RequestOutputKind, SamplingParams, check_list, check_whole
 from .requests import Request, RequestError, Update, check_request
-from .text import BLIND, check_text
+from .text import BLIND, Tokenizer, check_text
 
 # %% ../nbs/68b_recipes.ipynb #d6d67665
-OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}  # older files have a switch for each
-
-
 @dataclass
 class Recipe:
     """What a checkpoint says about the way from a text to its result."""
@@ -54,6 +49,9 @@ def read_pipeline(args: EngineArgs) -> dict[str, str]:
     for step in pipeline.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise ConfigError(f"The modules.json of {args.model!r} has a {step} step, which is not supported. {advice}")
     return pipeline
+
+# %% ../nbs/68b_recipes.ipynb #91567b8c
+OLD_MODES = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}  # older files have a switch for each
 
 
 def pooling_recipe(args: EngineArgs, pipeline: dict[str, str], encoder: bool) -> Recipe:
@@ -183,6 +181,38 @@ def with_truncation(params: Any, truncate: int | None) -> PoolingParams:
     return chosen
 
 # %% ../nbs/68b_recipes.ipynb #2372048d
+def kept_places(frame: list[int], first: int, most: int, from_start: bool = True) -> list[int]:
+    """The `most` places that survive truncation. `frame` marks special tokens; the first text has `first` others."""
+    special = [place for place, framing in enumerate(frame) if framing]
+    words = [place for place, framing in enumerate(frame) if not framing]
+    (shorter, longer), room = sorted([words[:first], words[first:]], key=len), most - len(special)
+    shares = [(shorter, share := min(len(shorter), room // 2)), (longer, room - share)]
+    return sorted(special + [place for text, count in shares for place in text[:: 1 if from_start else -1][:count]])
+
+# %% ../nbs/68b_recipes.ipynb #401667f7
+def shorten(tokenizer: Tokenizer, text: str, most: int) -> str:
+    """The `most` tokens of a text that truncation keeps, with enough beside them that the cut changes none."""
+    size = max(PIECE, 6 * most)
+    while size < len(text):
+        part = text[:size] if tokenizer.hf.truncation_side == "right" else text[-size:]
+        if len(tokenizer.encode([part], False)[0]) > most + SEAM:
+            return part
+        size *= 4
+    return text
+
+
+def encode(tokenizer: Tokenizer, texts: list[str], framed: bool, most: int | None) -> tuple[list[int], list[int]]:
+    """The tokens of a text or a pair, cut to `most`, and a pair's token types if the model reads any."""
+    batches = [[shorten(tokenizer, text, most) if most else text] for text in texts]
+    whole = tokenizer.hf(*batches, add_special_tokens=framed, return_special_tokens_mask=True, verbose=False)
+    tokens, types = whole["input_ids"][0], whole.get("token_type_ids", [[]])[0] if texts[1:] else []
+    if not most or len(tokens) <= most:
+        return tokens, types
+    first = len(tokenizer.encode(batches[0], False)[0] if texts[1:] else tokens)
+    places = kept_places(whole["special_tokens_mask"][0], first, most, tokenizer.hf.truncation_side == "right")
+    return [tokens[place] for place in places], types and [types[place] for place in places]
+
+# %% ../nbs/68b_recipes.ipynb #5b6c270a
 class Pooler:
     """Prepares the requests of an embedding model or a cross-encoder."""
 
@@ -190,7 +220,6 @@ class Pooler:
         if intake.args.enable_lora:
             raise ConfigError("Adapters are not supported on embedding models. Leave out enable_lora.")
         self.intake, self.recipe = intake, read_recipe(intake.args, intake.model.hf)
-        self.tokenizer, self.lock = copy.deepcopy(intake.tokenizer.hf), threading.Lock()
         intake.context = longest_prompt(intake, self.recipe)
         self.purpose = "It gives embeddings: use /v1/embeddings or LLM.embed."
         if self.recipe.pooling == "score":
@@ -201,27 +230,13 @@ class Pooler:
         if scoring != (self.recipe.pooling == "score"):
             raise RequestError(f"This model cannot {'score' if scoring else 'embed'}. {self.purpose}", "model")
 
-    def shorten(self, text: str, most: int) -> str:
-        """The `most` tokens of a text that truncation keeps, with enough beside them that the cut changes none."""
-        size = max(PIECE, 6 * most)
-        while size < len(text):
-            part = text[:size] if self.tokenizer.truncation_side == "right" else text[-size:]
-            if len(self.intake.tokenizer.encode([part], False)[0]) > most + SEAM:
-                return part
-            size *= 4
-        return text
-
-    def encode(self, prompt: Prompt, second: str | None, most: int | None) -> tuple[list[int], list[int]]:
-        """The tokens of a text or a pair, cut to `most`, and their types if the model reads any."""
+    def read(self, prompt: Prompt, second: str | None, most: int | None) -> tuple[list[int], list[int]]:
+        """A prompt's tokens and their types, as the recipe wants them."""
         if prompt.text is None:
             return (prompt.tokens or [])[:most], []
         texts = [self.recipe.prefix + prompt.text, *([] if second is None else [second])]
-        texts = [self.shorten(text, most) for text in texts] if most else texts
-        batches = [[text.lower() if self.recipe.lower_case else text] for text in texts]
-        options = {"add_special_tokens": prompt.add_special_tokens, "truncation": bool(most), "max_length": most}
-        with self.lock:
-            encoded = self.tokenizer(*batches, **options, verbose=False)
-        return encoded["input_ids"][0], encoded.get("token_type_ids", [[]])[0] if second is not None else []
+        texts = [text.lower() for text in texts] if self.recipe.lower_case else texts
+        return encode(self.intake.tokenizer, texts, prompt.add_special_tokens, most)
 
     def prepare(
         self, request_id: str, prompt: Prompt, params: PoolingParams, priority: int = 0, second: str | None = None
@@ -234,12 +249,12 @@ class Pooler:
         if dimensions is not None:
             dimensions = check_whole(dimensions, "dimensions", 1, intake.model.hidden_size if second is None else 1)
         if most is not None:
-            least = self.tokenizer.num_special_tokens_to_add(second is not None) + 1 + (second is not None)
+            least = intake.tokenizer.hf.num_special_tokens_to_add(second is not None) + 1 + (second is not None)
             most = intake.context if most == -1 else check_whole(most, "truncate_prompt_tokens", least, intake.context)
         else:
             for text in filter(None, (prompt.text, second)):
-                intake.check_length(text)  # or a huge text would hold the lock, only to be refused
-        tokens, types = self.encode(prompt, second, most)
+                intake.check_length(text)  # or a huge text would be tokenized whole, only to be refused
+        tokens, types = self.read(prompt, second, most)
         if len(tokens) > intake.context:
             advice = "Shorten it, or set truncate_prompt_tokens to -1 to drop its end."
             raise RequestError(

@@ -146,8 +146,7 @@ def run_to_end(engine: LLMEngine, generations: list[Generation], bar: Any) -> li
             engine.start(generation)
         while engine.has_unfinished_requests():
             for result in engine.step():
-                if (generation := named[result.request_id]).error:
-                    raise EngineError(f"The engine failed while generating: {generation.error}")
+                (generation := named[result.request_id]).check()
                 tokens += sum(len(completion.tokens) for completion in generation.completions)
                 results[result.request_id] = result
                 bar.set_postfix_str(f"{tokens} tokens out", refresh=False)

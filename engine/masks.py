@@ -155,7 +155,7 @@ class Guide:
     def fail(self, request_id: str, why: str) -> Update:
         """End one request with an error."""
         self.abort(request_id)
-        return Update(request_id, [], "error", error=f"The grammar could not be followed: {why[:500]}")
+        return Update(request_id, [], "grammar", error=f"The grammar could not be followed: {why[:500]}")
 
     def abort(self, request_id: str) -> None:
         """Forget a request, wherever it is."""

@@ -46,7 +46,7 @@ class Request:
     token_types: list[int] = field(default_factory=list)  # for a prompt of two texts, which one each token is from
 
 # %% ../nbs/01_requests.ipynb #f4ebbdc3
-FinishReason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "abort", "error", "grammar"]
 
 
 @dataclass(slots=True)
@@ -70,7 +70,7 @@ class Update:
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     scores: list[Score] | None = None  # one for each of `tokens`, if logprobs were asked for
     prompt_scores: list[Score] | None = None  # in the first update only: one for each prompt token from `score_from`
-    error: str | None = None  # why, when finish_reason is "error"
+    error: str | None = None  # why, when finish_reason is "error" or "grammar"
     vector: list[float] | None = None  # the whole answer to a request with `pooling`
 
 # %% ../nbs/01_requests.ipynb #c4fde8ef

@@ -3,7 +3,10 @@
 import asyncio
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -11,12 +14,14 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from transformers import AutoTokenizer
 
 from book.tiny import tiny_checkpoint
 from book.vectors import CROSS_ENCODER, MINILM, states_by_transformers, tiny_embedder
 from engine import LLM, AsyncLLM, ConfigError, EngineArgs, RequestError
-from engine.embeddings import PoolingParams
-from engine.server.embeddings import RerankBody, rerank
+from engine.embeddings import PoolingParams, encode
+from engine.server import embeddings as routes
+from engine.text import Tokenizer
 
 TEXTS = ["a", "Tea, or coffee?", "  Tea, or coffee? " * 5, "Ünïcode ☕ stays text", "NA", "tea or milk", "x" * 40]
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -181,19 +186,65 @@ def test_a_huge_text_is_refused_before_it_is_tokenized_whole(bert, ranker):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_a_huge_text_is_truncated_without_being_tokenized_whole(ranker, monkeypatch, side):
-    pooler, huge = ranker.llm_engine.intake.pooler, " ".join(map(str, range(30_000)))
-    monkeypatch.setattr(pooler.tokenizer, "truncation_side", side)
+    tokenizer, huge = ranker.llm_engine.intake.tokenizer, " ".join(map(str, range(30_000)))
+    monkeypatch.setattr(tokenizer.hf, "truncation_side", side)
     pairs = [(huge, "b"), ("b", huge)]
-    expected = [pooler.tokenizer(*pair, truncation=True, max_length=40)["input_ids"] for pair in pairs]
-    monkeypatch.setattr(pooler, "tokenizer", spy := Mock(wraps=pooler.tokenizer, truncation_side=side))
+    expected = [tokenizer.hf(*pair, truncation=True, max_length=40)["input_ids"] for pair in pairs]
+    monkeypatch.setattr(tokenizer, "hf", spy := Mock(wraps=tokenizer.hf, truncation_side=side))
     results = [ranker.score(*pair, truncate_prompt_tokens=40, use_tqdm=False)[0] for pair in pairs]
     assert [result.prompt_token_ids for result in results] == expected
     assert max(len(text) for call in spy.call_args_list for [text] in call.args) < len(huge) / 4
 
 
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "qwen3"])
+def test_truncation_equals_the_tokenizers_own(family, side):
+    ours, theirs = (AutoTokenizer.from_pretrained(tiny_embedder(family), truncation_side=side) for _ in range(2))
+    ours, odd = Tokenizer(ours), f"a{ours.all_special_tokens[0]}b \N{HOT BEVERAGE} c"
+    texts = ["q", "qrs", "abcdefg", "hijklmn", "t u v w x y z 1 2 3", odd]
+    for given, framed, most in product([*product(texts), *product(texts, texts)], [True, False], range(6, 18)):
+        expected = theirs(*given, add_special_tokens=framed, truncation=True, max_length=most)
+        types = expected.get("token_type_ids", []) if given[1:] else []
+        assert encode(ours, [*given], framed, most) == (expected["input_ids"], types), (given, framed, most)
+
+
+def test_a_huge_text_of_few_tokens_holds_up_no_other(monkeypatch):
+    huge, reading, go_on = " " * 100_000 + "tea", threading.Event(), threading.Event()
+
+    def slowly(texts, *pair, **options):
+        if huge in texts:
+            reading.set()
+            assert go_on.wait(60)
+        return hf(texts, *pair, **options)
+
+    async def by_route(text):
+        return (await routes.embed(engine, routes.EmbeddingBody(input=text)))["data"][0]["embedding"]
+
+    async def by_engine(text):
+        [result] = [each async for each in engine.encode(text, PoolingParams(truncate_prompt_tokens=-1), text[-9:])]
+        return result.outputs.embedding
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        held = asyncio.gather(by_engine(huge), by_route(huge))
+        try:
+            while not reading.is_set():
+                await asyncio.sleep(0.01)
+            short = await asyncio.wait_for(asyncio.gather(by_engine("tea"), by_route("tea")), 30)
+        finally:
+            go_on.set()
+        assert len(await by_engine("a " * 100_000)) == len(short[0])  # cut, as it asked, and not refused
+        return await held, short
+
+    with closing(AsyncLLM(EngineArgs(tiny_embedder("bert"), device="cpu"))) as engine:
+        hf = engine.tokenizer.hf
+        monkeypatch.setattr(engine.tokenizer, "hf", Mock(wraps=hf, side_effect=slowly, truncation_side="right"))
+        np.testing.assert_allclose(*asyncio.run(main()), atol=1e-5)
+
+
 def test_a_query_is_counted_once_for_each_document():
     with pytest.raises(RequestError, match="characters of the query"):
-        asyncio.run(rerank(None, RerankBody(query="a" * 2**14, documents=["b"] * 2**11)))
+        asyncio.run(routes.rerank(None, routes.RerankBody(query="a" * 2**14, documents=["b"] * 2**11)))
 
 
 def test_a_cross_encoder_shares_no_prefix_and_so_needs_no_salt(ranker):

@@ -8,7 +8,7 @@ import pytest
 from book.tiny import SMOL
 from book.toy_core import ToyCore
 from engine.config import EngineArgs, load_model_config
-from engine.frontend import Intake, Tracker, read_prompt, tokenize
+from engine.frontend import EngineError, GrammarError, Intake, Tracker, read_prompt, tokenize
 from engine.params import RequestOutputKind, SamplingParams
 from engine.requests import RequestError, Update
 from engine.text import load_tokenizer
@@ -101,13 +101,17 @@ def test_a_stream_starts_with_its_first_completion_and_then_sends_only_news(inta
     assert [(o.index, o.token_ids) for o in generation.output().outputs] == [(1, [7])]
 
 
-def test_a_failed_completion_ends_its_siblings(intake):
+@pytest.mark.parametrize(("reason", "failure"), [("error", EngineError), ("grammar", GrammarError)])
+def test_a_failed_completion_ends_its_siblings(intake, reason, failure):
     generation, tracker = prepare(intake, n=2), Tracker()
     first, second = (request.id for request in generation.requests)
     tracker.add(generation)
-    assert tracker.process([Update(first, [], "error", error="boom"), Update(second, [5])]) == ([generation], [second])
+    assert tracker.process([Update(first, [], reason, error="boom"), Update(second, [5])]) == ([generation], [second])
     assert [(o.finish_reason, o.stop_reason) for o in generation.output().outputs] == [("error", "boom")] * 2
     assert not tracker.generations and not tracker.routes
+    with pytest.raises(EngineError, match="boom") as raised:
+        generation.check()
+    assert raised.type is failure
 
 
 def test_an_id_is_refused_while_in_use_and_inherits_nothing_afterwards(intake):

@@ -167,7 +167,7 @@ def test_a_request_that_another_engine_began_goes_on_in_its_grammar():
             for cut in range(1, len(whole), 2):
                 assert run(core, [replace(each, output=whole[:cut])])[0][each.id] == whole[cut:]
         assert whole[:4] == free[:4] and whole != free[: len(whole)]
-        assert run(core, [request(0, output=[500, 500])])[1]["0"].finish_reason == "error"
+        assert run(core, [request(0, output=[500, 500])])[1]["0"].finish_reason == "grammar"
         assert_holds_nothing(core)
 
 
@@ -180,7 +180,7 @@ def test_a_grammar_that_fails_ends_only_its_own_request(monkeypatch):
     with open_core() as core:
         tokens, last = run(core, [broken, dead_end, ambiguous, *REQUESTS])
         assert {name: tokens[name] for name in alone()} == alone()
-        assert [last[name].finish_reason for name in ("20", "21", "22")] == ["error"] * 3
+        assert [last[name].finish_reason for name in ("20", "21", "22")] == ["grammar"] * 3
         assert "missing" in last["20"].error and tokens["21"] and len(tokens["22"]) > 2
         assert_holds_nothing(core)
 

@@ -14,7 +14,7 @@ from functools import partial
 from math import inf
 from pkgutil import resolve_name
 
-from ..async_llm import Command, Report, answer, obey
+from ..async_llm import SHUT_DOWN, Command, Report, answer, obey
 from ..config import ConfigError, log
 from .config import ModelEntry, PoolConfig
 from .messages import Cost, Event, Failure, Load, Move, News, NoRoomError, Order, Stage
@@ -429,7 +429,7 @@ def run_worker(
     start: Callable[[], Worker], receive: Callable[[bool], list[Order]], send: Callable[[News], None]
 ) -> None:
     """An engine's whole life. `receive(wait)` gives the orders that have come, and with `wait` sleeps until one has."""
-    last = News(ended="The engine was shut down.")
+    last = News(ended=SHUT_DOWN)
     try:
         with closing(start()) as worker:
             send(News(ready=True, now=worker.clock()))

@@ -28,7 +28,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..async_llm import EngineDeadError
 from ..config import ConfigError, did_you_mean, log
-from ..frontend import UNFOLLOWED, EngineError
+from ..frontend import EngineError, GrammarError
 from ..requests import RequestError
 
 # %% ../../nbs/40_server.ipynb #2f15c8dd
@@ -93,7 +93,7 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.param)
         case EngineDeadError():
             return ApiError(503, str(error))
-        case EngineError() if UNFOLLOWED in str(error):  # the request's own fault, so a retry would not help
+        case GrammarError():  # the request's own fault, so a retry would not help
             return ApiError(400, str(error))
         case EngineError():
             return ApiError(500, str(error))

@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 from fastapi import APIRouter, Request, Response
 
-from ..async_llm import AsyncLLM
+from ..async_llm import LONG_TEXT, AsyncLLM
 from ..embeddings import NO_TEXT, Pooler, PoolingParams
 from ..frontend import EngineError, Generation, Prompt
 from ..params import INT32
@@ -79,16 +79,17 @@ UNSUPPORTED: dict[str, list[Any]] = {  # fields that other servers take, each wi
 
 # %% ../../nbs/69_embedding_routes.ipynb #d18a83f7
 async def run_all(
-    llm: AsyncLLM, count: int, param: str, prepare: Callable[[Pooler], list[Generation]]
+    llm: AsyncLLM, sizes: list[int], param: str, prepare: Callable[[Pooler], list[Generation]]
 ) -> tuple[list[Any], Any]:
-    """Check `count` texts from a request's `param`, and run them. Give their outputs in order, and the usage."""
+    """Check the texts in `param`, of `sizes` characters, and run them. Give their outputs in order, and the usage."""
     await llm.check_health()
     llm.preparer.intake.check_task(pooling=True)
-    check_batch(count, param)
+    check_batch(count := len(sizes), param)
     for _ in range(count):
         llm.admit(NO_TEXT)
+    threads = llm.preparer.long if max(sizes) > LONG_TEXT else None
     with renaming(prompt=param, prompt_token_ids=param):
-        generations = await asyncio.to_thread(prepare, llm.preparer.intake.pooler)
+        generations = await asyncio.get_running_loop().run_in_executor(threads, prepare, llm.preparer.intake.pooler)
     async with aclosing(merge([llm.stream(generation) for generation in generations])) as results:
         outputs = {number: result.outputs async for number, result in results}
     if len(outputs) < count:
@@ -101,7 +102,8 @@ async def embed(llm: AsyncLLM, body: EmbeddingBody) -> dict[str, Any]:
     """The reply to a request for embeddings."""
     prompts, params = body.prompts(), PoolingParams(dimensions=body.dimensions)
     options = params, body.truncate_prompt_tokens, body.priority
-    outputs, usage = await run_all(llm, len(prompts), "input", lambda pooler: pooler.embeddings(prompts, *options))
+    sizes = [len(prompt.text or "") for prompt in prompts]
+    outputs, usage = await run_all(llm, sizes, "input", lambda pooler: pooler.embeddings(prompts, *options))
     vectors = [output.embedding for output in outputs]
     if body.encoding_format == "base64":
         vectors = [packed(vector) for vector in vectors]
@@ -114,7 +116,8 @@ async def rerank(llm: AsyncLLM, body: RerankBody) -> dict[str, Any]:
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
     check_copies(len(body.query) * len(texts), "characters of the query", "query")  # each pair has it again
     options = texts, None, body.truncate_prompt_tokens, body.priority
-    outputs, usage = await run_all(llm, len(texts), "documents", lambda pooler: pooler.scores(body.query, *options))
+    sizes = [len(body.query) + len(text) for text in texts]
+    outputs, usage = await run_all(llm, sizes, "documents", lambda pooler: pooler.scores(body.query, *options))
     results = [
         {"index": index, "relevance_score": outputs[index].score}
         | ({"document": {"text": texts[index]}} if body.return_documents else {})

@@ -33,7 +33,7 @@ IDEAS: dict[str, dict[str, Any]] = {
 }
 KINDS = {  # a kernel belongs to the first kind that has a word of its name
     "attention": ("attention_kernel", "shared_kernel", "merge_kernel"),
-    "matrix products": ("matvec_kernel", "nvjet", "gemm", "cublas", "cutlass"),
+    "matrix products": ("matvec_kernel", "few_kernel", "nvjet", "gemm", "cublas", "cutlass"),
     "norm, RoPE, gate": ("add_rmsnorm_kernel", "rope_and_cache_kernel", "swiglu_kernel"),
     "sampling": ("race_kernel", "judge_kernel"),
     "rows and copies": ("",),

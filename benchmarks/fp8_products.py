@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+from few_tokens import EPS, FRESH_BYTES, by_cublas, by_few, through
 from per_kernel import Rows, microseconds, random
 from record import record
 from torch import Tensor
@@ -16,12 +16,11 @@ from torch import Tensor
 from book.fp8 import random_matrix
 from book.shapes import LLAMA_8B, QWEN_06B
 from engine.model.fp8 import Matrix
+from engine.ops.few import FEW, suits
 from engine.ops.fp8 import multiply, prepare, scaled_matvec
-from engine.ops.kernels import add_rmsnorm, swiglu
 from engine.ops.matvec import matvec
 
 MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-0.6B": QWEN_06B}
-EPS, FRESH_BYTES = 1e-5, 200e6  # we take turns among this many bytes of weights, so none stay in the card's cache
 
 
 def lone(product: Callable[..., tuple[Tensor, Tensor]], block: Sequence[Any], *given: Tensor) -> None:
@@ -32,11 +31,9 @@ def lone(product: Callable[..., tuple[Tensor, Tensor]], block: Sequence[Any], *g
 
 
 def wide(block: Sequence[Tensor], *given: Tensor) -> None:
-    (qkv, out, gate_up, down), (x, mixed, residual, gains) = block, given
-    if len(x) == 1:
+    if (tokens := len(given[0])) == 1:
         return lone(matvec, block, *given)
-    F.linear(add_rmsnorm(x, residual, gains, EPS)[0], qkv)
-    F.linear(swiglu(F.linear(add_rmsnorm(F.linear(mixed, out), residual, gains, EPS)[0], gate_up)), down)
+    (by_few if tokens <= FEW and suits(block) else by_cublas)(block, *given)
 
 
 def narrow(block: Sequence[Matrix], *given: Tensor) -> None:
@@ -46,11 +43,6 @@ def narrow(block: Sequence[Matrix], *given: Tensor) -> None:
     multiply(prepare(x, qkv, residual, gains, EPS), qkv)
     x = multiply(prepare(multiply(prepare(mixed, out), out), gate_up, residual, gains, EPS), gate_up)
     multiply(prepare(x, down, gated=True), down)
-
-
-def through(way: Callable[..., None], blocks: Sequence[Sequence[Any]], *given: Tensor) -> None:
-    for block in blocks:
-        way(block, *given)
 
 
 def products() -> Rows:

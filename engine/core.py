@@ -146,7 +146,7 @@ def assemble(
     if args.speculative_config:
         SPECULATION.get("options")(args)
     room = second_model(args, config, limits, dtype)
-    group = room.widen(group, kv_dtype.itemsize)
+    group = room.widen(group, kv_dtype.itemsize, device.is_gpu)
     model, weights = load(args, Kit(config, ops), device.slabs, dtype, limits.context)
     cleanup.callback(weights.shrink)
     working = working_bytes(config, limits, dtype) + adapter_bytes(args, config, dtype)

@@ -7,6 +7,7 @@ from book.batches import random_step, relative_error
 from engine.config import PAGE
 from engine.ops.attention import CARDS, Card
 from engine.ops.backends import TritonOps
+from engine.ops.few import few_product
 from engine.ops.matvec import matvec
 from engine.ops.reference import HeadNorm, TorchOps
 from engine.requests import Request
@@ -74,6 +75,15 @@ def test_matvec(inputs, dtype):
         result, new_residual = matvec(x, matrix, residual=other, gains=gains, eps=0.1, gated=True)
         assert relative_error(result, reference.swiglu(reference.linear(normed, matrix.float()))) < TOLERANCE[dtype]
         assert relative_error(new_residual, total) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("tokens", [2, 5, 16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(4096, 14336), (14336, 4096)] if DEVICE == "cuda" else [(64, 512)])
+def test_few_product(tokens, outputs, inputs):
+    x, matrix = random(tokens, inputs, dtype=HALF), random(outputs, inputs, dtype=HALF) * inputs**-0.5
+    plain, bias = reference.linear(x.float(), matrix.float()), random(outputs, dtype=HALF)
+    assert relative_error(few_product(x, matrix, bias, ops.card), plain + bias) < TOLERANCE[HALF]
+    assert relative_error(few_product(x, matrix, None, ops.card, gated=True), reference.swiglu(plain)) < TOLERANCE[HALF]
 
 
 def check_attention(ops, chunks, group, dim, dtype, window=0, cap=0.0):

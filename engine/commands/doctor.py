@@ -99,7 +99,7 @@ def budget(args: EngineArgs, device: "Device") -> Budget:
     if args.speculative_config:
         SPECULATION.get("options")(args)
     room, stored = second_model(args, config, limits, dtype), cache_dtype(args, dtype, device).itemsize
-    group = room.widen(group, stored)
+    group = room.widen(group, stored, device.is_gpu)
     model, size = skeleton(args, config, dtype)
     tables = sum(table.nbytes for table in constants_of(model, limits.context).values())
     weights = sum(map(slabs.slabs_for, (size + tables, *room.arenas))) * slabs.slab_bytes

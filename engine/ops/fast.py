@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..config import Limits
 from ..model.layers import Decoder
 from .backends import TritonOps
+from .few import FewBlock
 from .matvec import fuse_block
 from .reference import Batch
 from .shared import SharingTiler, shared_attention
@@ -19,8 +20,8 @@ class FastOps(TritonOps):
     """The Triton back end with every shortcut. It is what a GPU gets by default."""
 
     def fuse(self, model: Decoder) -> None:
-        """Give each plain block its one-token form."""
-        model.blocks = nn.ModuleList(map(fuse_block, model.blocks))
+        """Give each plain block its shortcuts."""
+        model.blocks = nn.ModuleList(fuse_block(block, FewBlock) for block in model.blocks)
 
     def tiler(self, limits: Limits, tile_tokens: int) -> Tiler:
         """A tiler that looks for shared prefixes."""

@@ -116,7 +116,7 @@ class FusedBlock(nn.Module):
         return total.addmm_(ops.swiglu(gate_up(x)), down.weight.T), None
 
 # %% ../../nbs/58_one_token.ipynb #df9b80fa
-def fuse_block(block: nn.Module) -> nn.Module:
+def fuse_block(block: nn.Module, usual: type[FusedBlock] = FusedBlock) -> nn.Module:
     """The fused form of a block made of the plain parts. Any other block may mean something else, and is kept."""
     if type(block) is not Block or type(block.attention) is not Attention or type(block.mlp) is not MLP:
         return block
@@ -125,5 +125,5 @@ def fuse_block(block: nn.Module) -> nn.Module:
     if not known or any(part.bias is not None for part in parts[1:]):
         return block
     alike = len(set(map(type, parts))) == 1
-    kind = getattr(parts[0], "fused_block", FusedBlock) if alike else FusedBlock
+    kind = getattr(parts[0], "fused_block", usual) if alike else usual
     return kind(block, block.attention, parts)

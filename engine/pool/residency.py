@@ -39,7 +39,7 @@ def needs_of(args: EngineArgs, config: ModelConfig, dtype: torch.dtype, weights:
     group = LayerGroup.of(config)
     limits = replace(choose_limits(args, config, on_gpu), tables=group.tables)
     room, stored = second_model(args, config, limits, dtype), cache_dtype(args, dtype).itemsize
-    group = room.widen(group, stored)
+    group = room.widen(group, stored, on_gpu)
     rope, pages = 4 * limits.context * config.head_dim, 2 * group.page_bytes(stored)
     board, logits = 4 * sum(map(prod, row_tables(limits).values())), 4 * limits.rows * config.vocab_size
     arenas = weights + rope, board, logits, adapter_bytes(args, config, dtype), *room.arenas, pages

@@ -24,6 +24,7 @@ from engine.ops import fp8, int4
 from engine.ops.attention import CARDS
 from engine.ops.exact import PRODUCTS, ExactOps, log_softmax
 from engine.ops.fast import FastOps
+from engine.ops.few import few_product
 from engine.ops.matvec import matvec
 from engine.ops.reference import HeadNorm
 from engine.sampler import KNOBS
@@ -46,6 +47,8 @@ def launch_everything(ops: FastOps, head_dim: int, group: int, dtype: torch.dtyp
         ops.add_rmsnorm(x, residual, x[0], 1e-6)
     matvec(x, x.expand(2, -1), x[0])
     matvec(x, x.expand(4, -1), residual=x, gains=x[0], eps=1e-6, gated=True)
+    for outputs, gated in ((64, False), (8192, False), (64, True)) if dtype == torch.bfloat16 else ():
+        few_product(x, x.expand(outputs, -1), None if gated else x[0], ops.card, gated)
     for chunks in ([(0, 1), (0, 2)], [(0, 1)] * 128):  # with split keys and without
         batch, cache = random_step(chunks, ops.tile_tokens(group, head_dim, dtype), kv_heads, head_dim, dtype)
         qkv = torch.zeros(len(batch.rows), (group + 2) * kv_heads * head_dim, dtype=dtype)

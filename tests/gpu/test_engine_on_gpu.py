@@ -43,6 +43,25 @@ def test_bfloat16_is_as_accurate_as_transformers_after_a_long_prompt(qwen_shape)
     assert_as_accurate_as_transformers(qwen_shape, prompt + output, prompt=(1, of_prompt), output=(4000, of_output))
 
 
+def test_a_handful_of_tokens_in_a_wide_model_is_as_accurate_as_transformers():
+    shape = {"hidden_size": 4096, "intermediate_size": 4096, "num_attention_heads": 32, "head_dim": 128}
+    model, asked = tiny_checkpoint("qwen2", num_hidden_layers=2, initializer_range=0.02, **shape), prompts(5, 100)
+    with LLM(model, dtype="bfloat16", max_num_seqs=8, max_num_batched_tokens=128) as llm:
+        assert all(block.large for block in llm.llm_engine.core.loop.runner.model.blocks)
+        result = generate(llm, asked, seed=0, max_tokens=64, ignore_eos=True, logprobs=0)[2].outputs[0]
+    scores = [entry[token].logprob for token, entry in zip(result.token_ids, result.logprobs, strict=True)]
+    assert_as_accurate_as_transformers(model, asked[2] + list(result.token_ids), output=(len(asked[2]), scores))
+
+
+def test_a_page_with_an_empty_layer_changes_no_token():
+    model, asked = tiny_checkpoint("llama", num_hidden_layers=20), prompts(4, 60)
+    with LLM(model, dtype="float32", max_num_batched_tokens=100, max_num_seqs=7) as llm:
+        assert llm.llm_engine.core.loop.cache.tensor.shape[1] == 21
+        results = generate(llm, asked, temperature=0, max_tokens=8, ignore_eos=True)
+    reference = oracle(model)
+    assert [list(result.outputs[0].token_ids) for result in results] == [greedy(reference, ids, 8) for ids in asked]
+
+
 def free_memory():
     gc.collect()
     torch.cuda.empty_cache()

@@ -83,6 +83,7 @@ def test_each_wait_is_there_and_is_needed(slow, wait, monkeypatch):
         assert outcomes["C"].cached_tokens == 7 * PAGE and differences(outcomes, expected("B", "C")) == {}
         core.reset_prefix_cache()
         core.loop.cache.tensor.zero_()
+        torch.cuda.synchronize()  # or a copy that does not wait might find the right keys of the first run
         monkeypatch.setattr(HostTier, wait, lambda tier: None)
         outcomes = drive(core, jobs)
         assert all(in_flight), "the host waited for A's step before it queued B's copies"

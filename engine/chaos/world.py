@@ -45,6 +45,7 @@ FAULTS = {  # each with its highest chance
     "changed deploy": 0.5,
     "no room for a parcel": 0.2,
     "lost parcel": 0.2,
+    "abort at a handoff": 0.1,
 }
 
 # %% ../../nbs/84e_chaos.ipynb #82cb870c
@@ -102,6 +103,7 @@ class World:
         fate.rates = {fault: most * fate.rng.choice([0, 0.3, 1]) for fault, most in FAULTS.items()}
         self.config, self.gap, self.left = draw_pool(fate.rng), fate.rng.choice([0.01, 0.03, 0.1]), requests
         self.network = Network(fate, self.config, self.hear)
+        self.network.moving = lambda name: self.network.at(fate.now, self.cross, name)
         self.router, self.texts = self.network.router, list[list[int]]()
         self.clients: dict[str, Client] = {}
         self.waiting: set[str] = set()
@@ -151,8 +153,17 @@ class World:
         if self.waiting:
             name = min(sorted(self.waiting), key=lambda name: self.fate.counts[f"abort {self.stage(name)}"])
             self.fate.counts["abort in the router"] += self.stage(name) == "in the router"
-            self.waiting.remove(name)
-            self.router.command(self.clients[name].model, Command(abort=[name]))
+            self.hang_up(name)
+
+    def cross(self, name: str) -> None:
+        """A request is on its way from an engine to the router, and perhaps its abort goes the other way."""
+        if name in self.waiting and self.fate.strikes("abort at a handoff"):
+            self.hang_up(name)
+
+    def hang_up(self, name: str) -> None:
+        """A client stops waiting."""
+        self.waiting.remove(name)
+        self.router.command(self.clients[name].model, Command(abort=[name]))
 
     def crowd(self, card: Card) -> None:
         """Another program takes some of a device's memory for a while. From now on, running out is an excuse."""
@@ -209,7 +220,7 @@ def run(world: World) -> None:
         stage = cast(DeviceStage, process.worker.stage)
         assert not stage.house.slabs.used and not stage.porter.tier.pages, "Leftovers: an engine holds memory."
     assert not any(engine.thief for engine in router.engines), "Leftovers: a thief still waits for its answer."
-    assert not network.post.parcels or network.deaths, "Leftovers: a parcel was never freed."
+    assert network.post.parcels.keys() <= network.post.excused, "Leftovers: a parcel was never freed."
 
 # %% ../../nbs/84e_chaos.ipynb #3e099095
 WATCHED = {  # what the engine does in answer, and the function that does it

@@ -41,6 +41,7 @@ BUGS = {
     "the host's pages outlive a failed step": Bug(
         "kvcache.offload:attach", "shelf.clear()\n        tier.follow_steps()", "tier.follow_steps()"
     ),
+    "a failed step kills its engine": Bug("core:Loop.step", "or not self.alone", "or self.alone"),
     "a lost parcel's slots are believed": Bug("pool.handoff:unpack", "ledger.shelf.drop(unfilled)", "pass"),
     "one adapter too many is admitted": Bug("model.lora:Turnstile.__call__", "<= self.slots", "<= self.slots + 1"),
     "an abort leaves its grammar behind": Bug("masks:Guide.abort", "self.cursors.pop(request_id, None)", "pass"),

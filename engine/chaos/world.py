@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['FAULTS', 'PATIENCE', 'EXCUSES', 'NO_MEMORY', 'WATCHED', 'STAGES', 'KINDS', 'draw_model', 'draw_pool', 'World',
-           'until', 'run', 'watching', 'Broken', 'live']
+           'crowd', 'make_trouble', 'until', 'run', 'watching', 'Broken', 'live']
 
 # %% ../../nbs/84e_chaos.ipynb #6b24ce47
 import logging
@@ -126,17 +126,7 @@ class World:
         self.clients[name], self.left = Client(entry.name, request, whole, excuses, fate.now), self.left - 1
         self.waiting.add(name)
         self.router.command(entry.name, Command([request], unkeep=rng.choice([[], [], [], ["one"]])))
-        soon = fate.now + rng.random() * rng.choice([0.005, 0.05, 0.5, 2])
-        if fate.strikes("abort"):
-            at(soon, self.abort)
-        if fate.strikes("memory taken") and self.network.processes:
-            at(soon, self.crowd, rng.choice(list(self.network.processes.values())).card)
-        if fate.strikes("engine death") and self.network.processes:
-            at(soon, self.network.kill, rng.choice(list(self.network.processes.values())))
-        if fate.strikes("undeploy"):
-            at(soon, self.router.undeploy, entry.name)
-        if fate.strikes("cache reset"):
-            at(soon, self.router.command, entry.name, Command(reset_prefix_cache=True))
+        make_trouble(self, entry.name)
         if self.left:
             at(fate.now + rng.choice([0, 4 * self.gap * rng.random()]), self.arrive)
 
@@ -165,12 +155,6 @@ class World:
         self.waiting.remove(name)
         self.router.command(self.clients[name].model, Command(abort=[name]))
 
-    def crowd(self, card: Card) -> None:
-        """Another program takes some of a device's memory for a while. From now on, running out is an excuse."""
-        self.excuses = EXCUSES + NO_MEMORY
-        card.taken = self.fate.rng.randint(1, card.capacity // 2)
-        self.network.at(self.fate.now + 0.5, setattr, card, "taken", 0)
-
     def hear(self, update: Update) -> None:
         """A client gets an update."""
         client, deaths = self.clients[update.request_id], self.network.deaths
@@ -190,6 +174,29 @@ class World:
             if self.router.models[entry.name].state in ("absent", "draining", "failed"):
                 self.router.deploy(replace(entry, tbt=0.05) if self.fate.strikes("changed deploy") else entry)
         self.network.at(self.fate.now + 0.25, self.tick)
+
+# %% ../../nbs/84e_chaos.ipynb #11dadf37
+def crowd(world: World, card: Card) -> None:
+    """Another program takes some of a device's memory for a while. From now on, running out is an excuse."""
+    world.excuses = EXCUSES + NO_MEMORY
+    card.taken = world.fate.rng.randint(1, card.capacity // 2)
+    world.network.at(world.fate.now + 0.5, setattr, card, "taken", 0)
+
+
+def make_trouble(world: World, model: str) -> None:
+    """A request for this model has just come. Perhaps put some accidents in the calendar."""
+    fate, rng, at = world.fate, world.fate.rng, world.network.at
+    soon = fate.now + rng.random() * rng.choice([0.005, 0.05, 0.5, 2])
+    if fate.strikes("abort"):
+        at(soon, world.abort)
+    if fate.strikes("memory taken") and world.network.processes:
+        at(soon, crowd, world, rng.choice(list(world.network.processes.values())).card)
+    if fate.strikes("engine death") and world.network.processes:
+        at(soon, world.network.kill, rng.choice(list(world.network.processes.values())))
+    if fate.strikes("undeploy"):
+        at(soon, world.router.undeploy, model)
+    if fate.strikes("cache reset"):
+        at(soon, world.router.command, model, Command(reset_prefix_cache=True))
 
 # %% ../../nbs/84e_chaos.ipynb #9db1bdb3
 def until(world: World, done: Callable[[], bool], what: str) -> None:

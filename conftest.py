@@ -1,18 +1,47 @@
 """How pytest runs the chapters and the GPU tests. It imports no notebook tool: a GPU machine may have none."""
 
 import ast
+import gc
 import os
+from collections.abc import Generator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
+
+from tools.startup import hasten_children
 
 ROOT = Path(__file__).parent
 GPU_TESTS = ROOT / "tests" / "gpu"
 
 
-def pytest_configure() -> None:
+def pytest_configure(config: pytest.Config) -> None:
     """Let kernels and servers that the tests start import this checkout, whichever one is installed."""
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    if not hasattr(config, "workerinput"):
+        # A process that is killed, as every kernel is, cannot remove its files. The name is short, for sockets' sake.
+        scratch = TemporaryDirectory(prefix="t", ignore_cleanup_errors=True)
+        config.add_cleanup(scratch.cleanup)
+        os.environ["TMPDIR"] = scratch.name
+    if config.getoption("nbval", False):
+        from tools.kernels import Launcher
+
+        config.pluginmanager.register(Launcher(os.environ))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    """What the test files import stays to the end, so the garbage collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_finish() -> None:
+    hasten_children()
 
 
 def marks_gpu(path: Path) -> bool:

@@ -14,6 +14,7 @@ from tools.check_book import import_faults, link_faults
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
+PYTEST = ["-m", "pytest", "-p", "no:schemathesis"]  # which is slow to load
 FIRST = """\
 # %%
 #| default_exp first
@@ -41,6 +42,20 @@ from engine.first import ANSWER
 
 DOUBLE = 2 * ANSWER
 """
+EXERCISES = """
+# %% [markdown]
+# ## Exercises
+#
+# **1.** Is it even?
+#
+# <details><summary>Solution</summary>
+#
+# ```python
+# assert ANSWER % 2 == 0
+# ```
+#
+# </details>
+"""
 
 
 def run(folder, *arguments):
@@ -48,8 +63,8 @@ def run(folder, *arguments):
     return subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
 
 
-def nbval(book):
-    return run(book, "-m", "pytest", "-q", "--nbval", "--nbval-current-env", "nbs/10_first.ipynb")
+def nbval(book, chapter="10_first.ipynb"):
+    return run(book, *PYTEST, "-q", "--nbval", "--nbval-current-env", f"nbs/{chapter}")
 
 
 def replace(path, old, new):
@@ -71,8 +86,8 @@ def original(tmp_path_factory):
     shutil.copytree(ROOT / "tools", root / "tools")
     (root / "nbs" / "book").mkdir(parents=True)
     (root / ".edit").mkdir()
-    (root / ".edit/10_first.py").write_text(FIRST)
-    (root / ".edit/20_second.py").write_text(SECOND)
+    (root / ".edit/10_first.py").write_text(FIRST + EXERCISES)
+    (root / ".edit/20_second.py").write_text(SECOND + EXERCISES)
     saved = run(root, "tools/chapter.py", "save", "10", "20")
     assert (saved.returncode, saved.stderr) == (0, "")
     return root
@@ -142,12 +157,26 @@ def test_nbval_compares_stdout_ignores_stderr_and_skips_gpu_cells(book):
     assert result.returncode == 1 and "Cell outputs differ" in result.stdout
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="kernels are forked only on Linux")
+def test_forked_kernels_share_only_libraries_and_leave_no_files(book):
+    start = "import os, sys, tempfile\nloaded = getattr(sys, 'modules')\n"
+    forked = start + "assert 'torch' in loaded and 'engine' not in loaded and not hasattr(os, 'touched')\n"
+    forked += "import engine.first\nos.touched = open('made', 'a').write(tempfile.mkdtemp() + '\\n')"
+    new = start + "assert 'torch' not in loaded and 'TRITON_INTERPRET' not in os.environ"
+    (book / "nbs/more").mkdir()
+    for name, source in {"a": forked, "b": forked, "c": new, "d": "print('not stored')"}.items():
+        nbformat.write(nbformat.v4.new_notebook(cells=[new_code_cell(source)]), book / f"nbs/more/{name}.ipynb")
+    result = nbval(book, "more")
+    assert "1 failed, 3 passed" in result.stdout and "FAILED nbs/more/d.ipynb" in result.stdout, result.stdout
+    assert [Path(folder).exists() for folder in (book / "nbs/more/made").read_text().splitlines()] == [False] * 2
+
+
 def test_gpu_tests_are_collected_without_importing_the_others(book):
     (book / "tests/gpu").mkdir(parents=True)
     (book / "tests/gpu/test_card.py").write_text("def test_card(): ...")
     (book / "tests/test_mixed.py").write_text("import pytest\n@pytest.mark.gpu\ndef test_a(): ...\ndef test_b(): ...")
     (book / "tests/test_web.py").write_text("import a_library_that_is_missing  # no pytest.mark.gpu here")
-    result = run(book, "-m", "pytest", "-p", "no:nbval", "-m", "gpu", "--collect-only", "-q", "tests")
+    result = run(book, *PYTEST, "-p", "no:nbval", "-m", "gpu", "--collect-only", "-q", "tests")
     assert result.returncode == 0
     assert result.stdout.split()[:2] == ["tests/gpu/test_card.py::test_card", "tests/test_mixed.py::test_a"]
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressing import compressing
 from safetensors.torch import load_file, save_file
 from transformers import FbgemmFp8Config
 from transformers.integrations.fbgemm_fp8 import FbgemmFp8Linear
@@ -164,17 +163,10 @@ def test_fbgemms_layout_is_the_one_that_transformers_loads(plain):
 def test_checkpoints_that_compressed_tensors_wrote(preset):
     """The library rounds, saves and describes the model, and reads it back."""
     folder = tiny_checkpoint(hidden_size=256, intermediate_size=384, head_dim=48)
-    model = oracle(folder).requires_grad_(False)
-    config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head", "re:.*o_proj"])
-    apply_quantization_config(model, config)
-    for name, parameter in model.named_parameters():
-        if name.endswith("_scale"):
-            parameter.uniform_(0.003, 0.01)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    save_file(model.state_dict(), Path(folder, "model.safetensors"))
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
+    with compressing(folder, preset) as model:
+        for name, parameter in model.named_parameters():
+            if name.endswith("_scale"):
+                parameter.uniform_(0.003, 0.01)
     ours, _arena = loaded(folder)
     layers = [part for part in ours.modules() if isinstance(part, Fp8Linear)]
     assert len(layers) == 6

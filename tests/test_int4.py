@@ -5,9 +5,8 @@ from functools import cache
 
 import pytest
 import torch
-from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from safetensors.torch import load_file, save_file
+from compressing import compressing
+from safetensors.torch import load_file
 
 from book.batches import relative_error
 from book.packers import Rounded, copy_with, in_four_bits, round_matrix, settings_for, stored_as, twin
@@ -142,6 +141,7 @@ def test_a_checkpoint_whose_matrices_are_stacked_already():
     assert continuation(in_four_bits(model, "gptq", 32)) == greedy(oracle(twin(model, 32)), PROMPT, 6)
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
     ("family", "shape", "ordered"), [("qwen2", {}, False), ("qwen2", {}, True), ("qwen3_moe", EXPERTS, False)]
@@ -166,19 +166,13 @@ def test_an_adapter_sees_the_inputs_in_their_own_order():
 def test_checkpoints_that_compressed_tensors_wrote(preset):
     """The library rounds, packs and describes the model, and reads it back. The scales are exact in 16 bits."""
     folder = tiny_checkpoint(hidden_size=256, intermediate_size=384, head_dim=32, num_hidden_layers=1)
-    model, generator = oracle(folder).requires_grad_(False), torch.Generator().manual_seed(0)
-    config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head", "re:.*o_proj"])
-    apply_quantization_config(model, config)
-    for name, parameter in model.named_parameters():
-        if name.endswith("_scale"):
-            parameter.copy_(torch.randint(8, 32, parameter.shape, generator=generator) / 1024)
-        elif name.endswith("_zero_point") and preset == "W4A16_ASYM":
-            parameter.random_(-8, 8, generator=generator)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    save_file({name: each.contiguous() for name, each in model.state_dict().items()}, f"{folder}/model.safetensors")
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
+    generator = torch.Generator().manual_seed(0)
+    with compressing(folder, preset) as model:
+        for name, parameter in model.named_parameters():
+            if name.endswith("_scale"):
+                parameter.copy_(torch.randint(8, 32, parameter.shape, generator=generator) / 1024)
+            elif name.endswith("_zero_point") and preset == "W4A16_ASYM":
+                parameter.random_(-8, 8, generator=generator)
     ours, _arena = load(folder)
     layers = [part for part in ours.modules() if isinstance(part, Linear4)]
     assert len(layers) == 3

@@ -5,8 +5,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PY := .venv/bin/python
 ANY_PY := $(if $(wildcard $(PY)),$(PY),$(PYTHON))
 PYTEST := $(PY) -m pytest -q --timeout 900
-# Tiny models gain nothing from a second thread, so each core takes whole files instead.
-SPREAD := OMP_NUM_THREADS=1 $(PYTEST) -n $(JOBS) --dist loadfile --no-loadscope-reorder
+# Tiny models gain nothing from a second thread, so workers take whole files instead.
+# There is one more of them than cores, since many tests wait for a server or a timeout.
+SPREAD := OMP_NUM_THREADS=1 $(PYTEST) -n $$(($(JOBS) + 1)) --dist loadfile --no-loadscope-reorder
 NBVAL := $(SPREAD) --nbval --nbval-current-env
 CHAPTER = $(or $(CH),$(error Name a chapter, as in: make $@ CH=10))
 # The stamp is named after the pins' contents, so that only a real change to them runs pip again.
@@ -14,10 +15,10 @@ CHAPTER = $(or $(CH),$(error Name a chapter, as in: make $@ CH=10))
 STAMP := $(shell test -L .venv || echo .venv/pins-$$(cat constraints.txt pyproject.toml | cksum | cut -d' ' -f1))
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help setup serve test quick lint test-chapters test-gpu edit save export surface book lab
+.PHONY: help setup serve bytecode test quick lint test-chapters test-exercises test-gpu edit save export surface book lab
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
 
 setup: $(STAMP) ## install the pinned versions in .venv; the other commands do this when they need to
 
@@ -32,13 +33,16 @@ setup: $(STAMP) ## install the pinned versions in .venv; the other commands do t
 serve: setup ## serve MODEL, with the flags in ARGS
 	.venv/bin/engine serve "$(MODEL)" $(ARGS)
 
-test: lint test-chapters ## everything that CI runs, on JOBS cores
-	$(SPREAD) tests
+# Once, even where Python is told to write no bytecode.
+bytecode: setup
+	@$(PY) -m compileall -q engine nbs/book
 
-quick: lint ## lint, the chapters changed since the last commit, and the tests not marked slow
-	@changed=$$(git diff --name-only --diff-filter=d HEAD -- 'nbs/*.ipynb'; git ls-files -o --exclude-standard 'nbs/*.ipynb'); \
-		test -z "$$changed" || $(NBVAL) $$changed
-	$(SPREAD) -m 'not slow' tests
+# The chapters come last: they are short, so the workers finish together.
+test: lint bytecode ## everything that CI runs, on JOBS cores
+	$(NBVAL) tests nbs/*.ipynb
+
+quick: lint bytecode ## lint, the chapters changed since the last commit, and the tests not marked slow
+	$(NBVAL) -m 'not slow' tests $$(git diff --name-only --diff-filter=d HEAD -- 'nbs/*.ipynb'; git ls-files -o --exclude-standard 'nbs/*.ipynb')
 
 lint: setup ## ruff, mypy, and the book's own rules
 	$(PY) -m ruff check .
@@ -46,9 +50,11 @@ lint: setup ## ruff, mypy, and the book's own rules
 	$(PY) -m mypy
 	$(PY) tools/check_book.py
 
-test-chapters: setup ## run every chapter, or chapter CH, and compare its outputs
-	@$(PY) -m compileall -q engine nbs/book  # once, even where Python is told to write no bytecode
+test-chapters: bytecode ## run every chapter, or chapter CH, and compare its outputs
 	$(NBVAL) nbs/$(CH)*.ipynb
+
+test-exercises: bytecode ## the same, and then the solutions of each chapter's exercises
+	$(NBVAL) -p tools.exercises nbs/$(CH)*.ipynb
 
 test-gpu: ## the tests that need a card, with plain pytest; installs nothing
 	$(ANY_PY) -m pytest -m gpu tests $(ARGS)

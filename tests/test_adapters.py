@@ -115,6 +115,7 @@ def test_other_families(family, changes, targets):
     assert ours == [greedy(peft_oracle(base, path), PROMPT, 8) for path in paths] and ours[0] != ours[1]
 
 
+@pytest.mark.slow
 @needs_interpreter
 def test_the_engine_on_the_kernels(base, paths, oracles, monkeypatch):
     pytest.importorskip("triton")
@@ -124,6 +125,7 @@ def test_the_engine_on_the_kernels(base, paths, oracles, monkeypatch):
     assert ours == [greedy(oracles[path], PROMPT[:7], 2) for path in paths[:3]]
 
 
+@pytest.mark.slow
 @needs_interpreter
 @pytest.mark.parametrize(
     ("count", "rank", "sizes"), [(3, 16, [200]), (70, 32, [130, 8, 8]), (1030, 16, [8, 8]), (9, 128, [70])]

@@ -18,6 +18,8 @@ from engine.core import Core
 from engine.device import Device
 from engine.model.any_model import rehearse
 
+pytestmark = pytest.mark.slow
+
 
 def assert_refused(folder, message, **options):
     device = Device("cpu")

@@ -100,6 +100,7 @@ def past(*arguments):
 either_way = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
+@pytest.mark.slow
 @either_way
 @pytest.mark.parametrize("family", [*CALLS, None])
 def test_round_trip_with_the_parser_that_the_template_implies(play, family, stream):
@@ -193,6 +194,7 @@ def tool(**function):
     return {"type": "function", "function": function}
 
 
+@pytest.mark.slow
 @either_way
 @pytest.mark.parametrize(
     "fields, param",

@@ -49,10 +49,12 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_at(tmp_path):
         assert "Choose another --port" in refusal("serve", tmp_path / "absent", "--port", taken.getsockname()[1])
 
 
+@pytest.mark.slow
 def test_a_missing_model_gets_one_line(tmp_path):
     assert f"There is no folder '{tmp_path / 'absent'}'" in refusal("serve", tmp_path / "absent", "--port", 0)
 
 
+@pytest.mark.slow
 def test_an_unsupported_architecture_gets_one_line():
     assert "GPTJForCausalLM is not supported" in refusal("serve", tiny_checkpoint("gptj"), "--port", 0)
 
@@ -64,6 +66,7 @@ def gone(child):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 0), (signal.SIGKILL, -9)])
 def test_a_signal_ends_both_processes_and_leaves_nothing(model, how, status):
     with TemporaryDirectory() as folder, serve(model, "--device", "cpu", TMPDIR=folder) as server:
@@ -79,6 +82,7 @@ def test_a_signal_ends_both_processes_and_leaves_nothing(model, how, status):
         assert "Traceback" not in server.log.read_text() and "ERROR" not in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_replies_that_outlast_the_grace_are_told_why_they_end():
     with serve(tiny_checkpoint(max_position_embeddings=2**18), "--device", "cpu") as server:
         body = {"prompt": "a", "max_tokens": 200_000, "ignore_eos": True, "stream": True}
@@ -89,6 +93,7 @@ def test_replies_that_outlast_the_grace_are_told_why_they_end():
         assert server.process.wait(60) == 0 and "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_loading_ends_both_processes(model):
     with launch(model, "--device", "cpu") as (parent, log):
         [child] = eventually(psutil.Process(parent.pid).children)

@@ -11,6 +11,7 @@ import pytest
 
 from engine.ops.attention import CARDS
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("triton")
 ROOT = Path(__file__).parent.parent
 SHAPES = ["64:3:bfloat16", "96:1:float16", "128:4:bfloat16", "256:2:bfloat16", "128:4:float32"]

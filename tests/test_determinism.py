@@ -17,6 +17,7 @@ from engine.config import EngineArgs
 from engine.core import Core
 from engine.requests import Request
 
+pytestmark = pytest.mark.slow
 SMALL = {"device": "cpu", "max_model_len": 64, "pages": 5, "budget": 11}
 REQUESTS = scored_requests(6, context=64, seed=0)
 CASES = {

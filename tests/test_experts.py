@@ -22,6 +22,7 @@ from engine.ops.attention import CARDS
 from engine.ops.reference import TorchOps
 from engine.runner.graphs import MIXED_SIZES, seat_sizes
 
+pytestmark = pytest.mark.slow
 QWEN = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 MODELS = {
     "mixtral": ("mixtral", {"num_local_experts": 4}),

@@ -17,6 +17,8 @@ from engine.config import ConfigError, EngineArgs, load_model_config
 from engine.core import Core
 from engine.requests import Request
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", OWN)
 def test_family(name):
@@ -89,7 +91,6 @@ def test_a_gpt_2_tensor_the_wrong_way_round_is_named():
         Core(EngineArgs(path.parent, device="cpu"))
 
 
-@pytest.mark.slow
 def test_gpt_2_with_its_real_weights():
     model, texts = "openai-community/gpt2", ["The capital of France is", "Größe, 日本語 and 🙂 are", "one two " * 40]
     with LLM(model, device="cpu") as llm:

@@ -66,6 +66,7 @@ def outcome(link, trouble):
     return report.ended or report.updates[0].finish_reason
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux tells a sleeping thread from a running one")
 def test_idle_and_slow_are_left_alone_and_a_deadlock_is_found_and_located(hurried, capfd):
     with closing(Watched(run_core, FaultyCore, Command, Report, 300)) as link:
@@ -218,6 +219,7 @@ def test_a_long_text_holds_up_no_other_request(args):
         asyncio.run(scenario())
 
 
+@pytest.mark.slow
 def test_at_ten_times_the_limit_the_admitted_finish_beside_a_client_that_never_reads(args):
     class Gated(ToyCore):
         def step(self):

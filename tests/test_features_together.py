@@ -16,6 +16,7 @@ from book.vectors import states_by_transformers
 from book.zoo import seeing_gemma
 from engine import LLM, LoRARequest, RequestError, SamplingParams
 
+pytestmark = pytest.mark.slow
 PROMPT = list(range(1, 61))
 IMAGES = [drawing("square", "red", (48, 32)), drawing("circle", "blue", (48, 32)), drawing("circle", "green", (23, 57))]
 

@@ -12,7 +12,7 @@ from engine.ops.fast import FastOps
 pytest.importorskip("triton")
 ON_CARD = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_CARD else ("cpu", torch.float16)
-pytestmark = [pytest.mark.gpu] if ON_CARD else []
+pytestmark = pytest.mark.gpu if ON_CARD else pytest.mark.slow
 TOLERANCE, DIM = (8e-3, 128) if ON_CARD else (1e-3, 16)
 KINDS = [torch.float8_e4m3fn, torch.float8_e5m2] if not ON_CARD or torch.cuda.get_device_capability() >= (8, 9) else []
 ops = FastOps(None if ON_CARD else Card(1, CARDS[90].shared_bytes))

@@ -14,7 +14,10 @@ from engine.model.fp8 import product
 from engine.ops import fp8, reference
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu has the same checks for a card")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu has the same checks for a card"),
+]
 
 
 @pytest.fixture(autouse=True)

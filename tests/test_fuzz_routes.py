@@ -32,6 +32,7 @@ from engine.server.adapters import ALLOW
 from engine.server.metrics import StatusLine
 from engine.server.serve import ServerArgs
 
+pytestmark = pytest.mark.slow
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 HELLO = [{"role": "user", "content": "Hi"}]
 CALL = {"type": "function_call", "call_id": "", "name": "f"}
@@ -260,7 +261,7 @@ def test_nor_may_json_inside_a_string_or_a_product(http, path, fields):
 def test_a_grammar_that_proves_too_complex_midway_is_the_clients_fault(http):
     schema = {"type": "object", "properties": {f"optional_{n}": {"type": "string"} for n in range(2500)}}
     reply = send(http, "/v1/completions", {"prompt": "a", "seed": 0, "structured_outputs": {"json": schema}})
-    assert reply.status_code == 400 and frontend.UNFOLLOWED in reply.text
+    assert reply.status_code == 400 and "The grammar could not be followed" in reply.text
 
 
 def test_a_salt_keeps_its_own_cache_on_every_route_that_generates(http):

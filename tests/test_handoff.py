@@ -68,6 +68,7 @@ def finish(core, moved, outcome):
     return core.stats().computed_tokens - before - (len(outcome.tokens) - len(moved.output))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [True, False], ids=["tree", "no-tree"])
 def test_handed_over_equals_uninterrupted_and_computes_less_than_a_page_twice(share, connector):
     (requests, expected), rng, first, second = workload(), Random(0), new_core(share), new_core(share)

@@ -12,6 +12,7 @@ from engine.kvcache.slabs import HostRange
 from engine.pool.residency import DeviceStage
 from engine.requests import Request
 
+pytestmark = pytest.mark.slow
 OPTIONS = {"max_model_len": 120, "max_num_seqs": 4, "max_num_batched_tokens": 20}
 
 

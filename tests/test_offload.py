@@ -32,6 +32,7 @@ from engine.kvcache.offload import (
 from engine.requests import Request
 from engine.runner.runner import Flight
 
+pytestmark = pytest.mark.slow
 TIGHT = {"num_gpu_blocks_override": 12, "max_num_batched_tokens": 40, "max_num_seqs": 6}
 HOST = {"kv_offloading_size": 0.01}
 both_ledgers = pytest.mark.parametrize("share", [True, False], ids=["tree", "no-tree"])

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from book.tiny import SMOL, greedy, oracle, tiny_checkpoint
 from engine import LLM, SamplingParams
 
+pytestmark = pytest.mark.slow
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ note }}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

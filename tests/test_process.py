@@ -21,6 +21,8 @@ from engine.async_llm import Command, start_core
 from engine.requests import Request
 from engine.server.process import ProcessLink, start_engine
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_config_error_in_the_child_is_the_same_in_the_parent():
     args = EngineArgs(tiny_checkpoint(), device="cpu", max_model_len=5000)

@@ -112,6 +112,7 @@ def test_each_rank_holds_its_share_and_a_layer_makes_two_all_reduces(model):
         assert summed.call_count == 2 * 2 * llm.llm_engine.stats().steps
 
 
+@pytest.mark.slow
 def test_a_crowd_with_bad_and_abandoned_requests_is_served_as_each_is_alone_and_unsplit(model):
     requests, options = random_requests(1, 14, 512, 96), CPU | {"max_model_len": 96}
     with closing(Core(EngineArgs(model, enable_prefix_caching=False, **options))) as whole:

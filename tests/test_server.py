@@ -15,6 +15,7 @@ from engine.server.app import EventStream, create_app, event
 from engine.server.process import start_engine
 from engine.server.routes import ROUTERS, OneModel
 
+pytestmark = pytest.mark.slow
 LONG = 30_000
 HELLO = [{"role": "user", "content": "Hello"}]
 

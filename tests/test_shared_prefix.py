@@ -21,7 +21,7 @@ from engine.requests import Request
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = [pytest.mark.gpu] if DEVICE == "cuda" else []
+pytestmark = pytest.mark.gpu if DEVICE == "cuda" else pytest.mark.slow
 LIMITS = Limits(budget=512, rows=64, context=8192)
 
 

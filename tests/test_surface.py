@@ -7,6 +7,8 @@ import pytest
 from serving import environment
 from surface import PINNED, arguments, pinned
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def today():

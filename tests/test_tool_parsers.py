@@ -174,6 +174,7 @@ def test_what_a_parser_writes_it_reads(name, calls, data):
     assert (text, [json.loads(arguments) for _, arguments in found], complete) == ("", calls, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @settings(repeatable, max_examples=300)
 @given(data=st.data())

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parent.parent
 HIDE = "import sys; sys.modules['triton'] = None  # importing it fails, and find_spec finds nothing\n"
 

@@ -23,4 +23,10 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models-${{ hashFiles('nbs/book/tiny.py') }}
+      - uses: actions/cache@v4
+        with:
+          # Triton files each kernel under a hash of its source and of the compiler, so an old entry is never used.
+          path: ~/.triton/cache
+          key: kernels-${{ hashFiles('constraints.txt', 'engine/**/*.py', 'nbs/book/ahead.py') }}
+          restore-keys: kernels-
       - run: make test JOBS="$(nproc)"

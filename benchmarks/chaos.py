@@ -2,7 +2,7 @@
 
 python benchmarks/chaos.py --seed 12                                   one world
 python benchmarks/chaos.py --steps 1000000 --save nbs/data/chaos.json  worlds from --seed on, until so many steps
-python benchmarks/chaos.py --bugs --steps 20000                        up to so many steps with each planted bug
+python benchmarks/chaos.py --bugs --steps 100000                       up to so many steps with each planted bug
 """
 
 import argparse

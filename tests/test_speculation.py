@@ -116,7 +116,7 @@ def test_grammars_with_markers_and_forced_text():
     ]
     requests += [replace(each, id=f"late {each.id}", grammar_after="e") for each in requests[:6:4] + requests[1:6:4]]
     expected = cold(requests)
-    assert all(outcome.finish_reason != "error" for outcome in expected.values())
+    assert not any(outcome.error for outcome in expected.values())
     with open_core(speculative_config=NGRAMS, **TIGHT) as core:
         foretell(core, answers(expected))
         assert differences(drive(core, stagger(0, requests)), expected) == {}

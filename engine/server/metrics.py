@@ -16,7 +16,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, ProcessCollector, generate_latest
@@ -25,7 +25,7 @@ from prometheus_client.core import Metric
 from ..async_llm import AsyncLLM, Report, Steppable
 from ..config import PAGE, log
 from ..frontend import Completion, Generation
-from ..requests import FinishReason, Stats
+from ..requests import Stats
 from .app import ApiError, find_model, json_response
 
 # %% ../../nbs/53_metrics.ipynb #431146e5
@@ -132,7 +132,7 @@ class Meter:
     def __init__(self, llm: AsyncLLM, name: str) -> None:
         self.llm, self.name, self.histograms = llm, name, histograms(llm.max_model_len)
         self.timings: dict[str, Timing] = {}
-        self.ended = dict.fromkeys(get_args(FinishReason), 0)
+        self.ended = dict.fromkeys(["stop", "length", "abort", "error"], 0)  # the ways in which a completion ends
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.lock = threading.Lock()  # steps come on the receiver's thread, and the rest on the event loop
         self.more: Callable[[], Iterable[tuple[str, str, str, Any]]] = tuple  # readings that others keep for this model

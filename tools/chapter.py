@@ -84,7 +84,7 @@ class Chapter:
         client.skip_cells_with_tag = "gpu"
         client.create_kernel_manager().transport_encryption = "auto"
         try:
-            client.execute()
+            client.execute(stderr=subprocess.DEVNULL)  # ipykernel may print a traceback of its own as it shuts down
         except CellExecutionError as error:
             sys.exit(f"{self.notebook.name} is saved and exported, but a cell failed:\n{error}")
         self.write(notebook)

@@ -1,4 +1,5 @@
-"""Check the book's rules: engine/ is what the notebooks export, no chapter imports a later one, and links work.
+"""Check the book's rules: engine/ is what the notebooks export, no chapter imports a later one, links work, and
+every exercise has a solution that checks something.
 
 python tools/check_book.py
 """
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.util import resolve_name
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +19,8 @@ import nbformat
 from IPython.core.inputtransformer2 import TransformerManager
 
 EXPORT = "from nbdev.doclinks import nbdev_export; nbdev_export.__wrapped__()"
+HEADING = "## Exercises\n"
+CHECKERS = {"refused", "pytest.raises", "torch.testing.assert_close"}
 
 
 def notebooks(root: Path) -> list[Path]:
@@ -96,11 +100,53 @@ def link_faults(root: Path) -> Iterator[str]:
                 yield f"{notebook.name} links to {target}, which does not exist."
 
 
+@dataclass(frozen=True)
+class Exercise:
+    number: int
+    solution: str  # what is folded away; empty if nothing is
+
+    @property
+    def code(self) -> str:
+        return "\n".join(re.findall(r"^```python\n(.*?)^```$", self.solution, re.MULTILINE | re.DOTALL))
+
+
+def exercises(notebook: nbformat.NotebookNode) -> list[Exercise]:
+    """What follows the heading "Exercises", cut at each bold number."""
+    prose = "\n\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    _, *parts = re.split(r"^\*\*(\d+)\.\*\*", prose.partition(HEADING)[2], flags=re.MULTILINE)
+    folded = re.compile(r"<details><summary>Solution</summary>(.*?)</details>", re.DOTALL)
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    return [Exercise(int(number), "".join(folded.findall(text))) for number, text in pairs]
+
+
+def checks(code: str) -> bool:
+    """Whether some code has an assertion, or a call that stands for one. `assert True` and its like do not count."""
+    nodes = list(ast.walk(ast.parse(code)))
+    asserts = any(isinstance(node, ast.Assert) and not isinstance(node.test, ast.Constant) for node in nodes)
+    return asserts or any(isinstance(node, ast.Call) and ast.unparse(node.func) in CHECKERS for node in nodes)
+
+
+def exercise_faults(root: Path) -> Iterator[str]:
+    """The chapters are the notebooks with a number. To run the solutions, see exercises.py."""
+    for notebook in (path for path in notebooks(root) if path.name[0].isdigit()):
+        found = exercises(nbformat.read(notebook, as_version=4))
+        if not found or [each.number for each in found] != list(range(1, len(found) + 1)):
+            yield f"{notebook.name} must end with `## Exercises`, numbered **1.**, **2.** and so on."
+        for exercise in found:
+            name = f"Exercise {exercise.number} of {notebook.name}"
+            try:
+                if not exercise.solution:
+                    yield f"{name} has no solution. Put one in <details><summary>Solution</summary>."
+                elif not checks(exercise.code):
+                    yield f"{name} has no check. Give its solution a python block that asserts something."
+            except SyntaxError as error:
+                yield f"{name} has a solution that is not Python: {error.msg}, in its line {error.lineno}."
+
+
 def main(root: Path) -> int:
-    faults = dict.fromkeys([*export_faults(root), *import_faults(root), *link_faults(root)])
-    print(
-        "\n".join(faults) or f"{len(notebooks(root))} notebooks: the export is fresh, imports and links are in order."
-    )
+    faults = dict.fromkeys([*export_faults(root), *import_faults(root), *link_faults(root), *exercise_faults(root)])
+    sound = f"{len(notebooks(root))} notebooks: the export is fresh, and imports, links and exercises are in order."
+    print("\n".join(faults) or sound)
     return 1 if faults else 0
 
 

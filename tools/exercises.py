@@ -1,41 +1,19 @@
-"""Read a chapter's exercises, and run their solutions after its cells.
+"""A pytest plugin that runs the solutions of a chapter's exercises after its cells.
 
     python -m pytest --nbval -p tools.exercises nbs/10_scheduler.ipynb
 
 The solutions run in order, in the kernel that has just run the chapter, which is where a reader would try them.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Generator
-from dataclasses import dataclass
 from itertools import takewhile
 
 import pytest
-from nbformat import NotebookNode
 from nbformat.v4 import new_code_cell
 from nbval.plugin import IPyNbCell, IPyNbFile
 
-HEADING = "## Exercises\n"
-
-
-@dataclass(frozen=True)
-class Exercise:
-    number: int
-    solution: str  # what is folded away; empty if nothing is
-
-    @property
-    def code(self) -> str:
-        return "\n".join(re.findall(r"^```python\n(.*?)^```$", self.solution, re.MULTILINE | re.DOTALL))
-
-
-def exercises(notebook: NotebookNode) -> list[Exercise]:
-    """What follows the heading "Exercises", cut at each bold number."""
-    prose = "\n\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    _, *parts = re.split(r"^\*\*(\d+)\.\*\*", prose.partition(HEADING)[2], flags=re.MULTILINE)
-    folded = re.compile(r"<details><summary>Solution</summary>(.*?)</details>", re.DOTALL)
-    pairs = zip(parts[::2], parts[1::2], strict=True)
-    return [Exercise(int(number), "".join(folded.findall(text))) for number, text in pairs]
+from tools.check_book import HEADING, exercises
 
 
 @pytest.hookimpl(wrapper=True)

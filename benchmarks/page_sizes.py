@@ -1,6 +1,6 @@
 """How fast attention reads one layer's keys and values, by the number of layers in a page.
 
-PYTHONPATH=.:nbs python benchmarks/page_sizes.py nbs/data/page_sizes.json
+PYTHONPATH=.:nbs python benchmarks/page_sizes.py page_sizes.json
 """
 
 import sys

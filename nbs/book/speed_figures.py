@@ -60,6 +60,21 @@ def caption(figure: plt.Figure, made: Mapping[str, str]) -> None:
     figure.supxlabel(f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}", size=8, c=GREY)
 
 
+def draw_savings(saved: Mapping[int, float], least: int, made: Any) -> None:
+    """The share of cuBLAS's time that our kernel saves at each width. It is used from `least` up."""
+    figure, ax = plt.subplots(figsize=(7.5, 2.8))
+    for label, fill, used in ("left to cuBLAS", GREY, False), ("our kernel is used", BLUE, True):
+        part = {f"{width:,}": 100 * share for width, share in saved.items() if (width >= least) == used}
+        bars = ax.bar(list(part), list(part.values()), color=fill, label=label)
+        ax.bar_label(bars, fmt="%+.1f", padding=2, size=8)
+    ax.axhline(0, c=INK, lw=0.8)
+    ax.set(xlabel="the model's width", ylabel="% of the time saved")
+    ax.margins(y=0.15)
+    figure.legend(loc="outside right center")
+    caption(figure, made)
+    plt.show()
+
+
 def draw_ideas(
     rates: Mapping[str, Mapping[str, float]], peer: Mapping[str, float], limit: Mapping[str, float], made: Any
 ) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
@@ -20,8 +21,9 @@ from book.tuned import peft_oracle, tiny_adapter
 from book.workloads import Job, Outcome, alone, bad_requests, differences, drive, random_requests, stagger
 from book.zoo import specimen
 from engine import LLM, LoRARequest, SamplingParams, adapters, ranks
-from engine.config import ConfigError, EngineArgs
+from engine.config import ConfigError, EngineArgs, load_model_config
 from engine.core import Core
+from engine.device import Device
 from engine.frontend import EngineError
 from engine.model.loader import targets_of
 from engine.pool.pool import Pool, lay_out
@@ -125,6 +127,21 @@ def test_a_crowd_with_bad_and_abandoned_requests_is_served_as_each_is_alone_and_
     assert not differences(outcomes, expected)
     assert stats[0].preemptions and stats[0].cached_tokens and not stats[0].pages_used
     assert (stats[1].computed_tokens, stats[1].pages_used) == (stats[0].computed_tokens, 0)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_sum_of_four_ranks_depends_on_a_tokens_place_unless_it_is_deterministic(model, deterministic):
+    args, store = EngineArgs(model, deterministic=deterministic), ranks.dist.HashStore()
+    config, terms = load_model_config(args), torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
+
+    def sum_copies(rank):
+        ranks.enlist(ranks.Group(ranks.Post(rank, 4, "cpu"), store), device := Device("cpu"))
+        return device.share(args, config).peers.sum(terms[rank].repeat(16, 1))
+
+    with ThreadPoolExecutor(4) as threads:
+        for total in threads.map(sum_copies, range(4)):
+            torch.testing.assert_close(total, terms.sum(0).expand(16, -1))
+            assert (len(total.unique(dim=0)) == 1) == deterministic
 
 
 def test_a_cache_grows_only_as_far_as_it_can_on_every_rank(model):

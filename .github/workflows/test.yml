@@ -8,7 +8,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     env:
       # torch's CPU build has the same version, sorts above the CUDA one, and is a tenth of the size.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -30,3 +30,6 @@ jobs:
           key: kernels-${{ hashFiles('constraints.txt', 'engine/**/*.py', 'nbs/book/ahead.py') }}
           restore-keys: kernels-
       - run: make test JOBS="$(nproc)"
+      - run: make test-exercises JOBS="$(nproc)"
+      - uses: quarto-dev/quarto-actions/setup@v2
+      - run: make book && .venv/bin/python -m pytest -q tests/test_site.py

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -140,7 +141,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_each_published_layout_of_a_head(name):
     tensors, layout, changes, taps, norm_before_residual = LAYOUTS[name]
-    with open_core(deep(), drafts_by(write_head(deep(), tensors, layout, **changes), "eagle3")) as core:
+    chosen = drafts_by(write_head(deep(), tensors, layout, **changes), "eagle3")
+    with open_core(deep(), chosen, trust_remote_code=layout == "authors") as core:
         proposals = watch(core)
         alone(core, [replace(kindred_requests(1)[0], max_tokens=30)])
     assert_plain(proposals, PlainHead(deep(), tensors, taps, norm_before_residual))
@@ -240,12 +242,6 @@ def retokenized():
     return str(path.parent)
 
 
-def damaged():
-    path = Path(write_head(deep(), head_tensors()), "pytorch_model.bin")
-    path.write_bytes(path.read_bytes()[:2000])
-    return str(path.parent)
-
-
 def bad_head(tensors=None, **changes):
     return lambda: drafts_by(write_head(deep(), tensors or head_tensors(), "specforge", **changes), "eagle3")
 
@@ -272,7 +268,6 @@ REFUSED = {
     "such as midlayer.hidden_norm.weight": bad_head(without(head_tensors(), "midlayer.hidden_norm.weight")),
     "fc.weight has the shape (64, 128)": bad_head(head_tensors() | {"fc.weight": torch.zeros(64, 128)}),
     "fc.bias, which the model has no place for": bad_head(head_tensors() | {"fc.bias": torch.zeros(64)}),
-    "is damaged": lambda: drafts_by(damaged(), "eagle3"),
 }
 
 
@@ -280,6 +275,17 @@ REFUSED = {
 def test_a_drafter_that_does_not_fit_is_refused(reason):
     with pytest.raises(ConfigError, match=re.escape(reason)):
         open_core(deep(), REFUSED[reason]())
+
+
+def test_a_pickled_head_is_opened_only_if_it_is_trusted():
+    chosen = drafts_by(write_head(deep(), head_tensors(), "authors"), "eagle3")
+    with patch("torch.load") as load, pytest.raises(ConfigError, match="is a pickle.*trust_remote_code"):
+        open_core(deep(), chosen)
+    load.assert_not_called()
+    path = Path(chosen["model"], "pytorch_model.bin")
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(ConfigError, match="is damaged"):
+        open_core(deep(), chosen, trust_remote_code=True)
 
 
 def test_targets_that_cannot_be_drafted_for_are_refused():

@@ -13,7 +13,7 @@ KNOWN = {
     "server/process.py": ["pickle.loads"] * 2,  # a note from the parent, in a folder that only this user can enter
     "ranks.py": ["pickle.loads"],  # the same
     "grammar.py": ["pickle.load", "pickle.loads"],  # the two pipes to a child
-    "speculation/eagle.py": ["torch.load"],  # with weights_only, which builds tensors and nothing else
+    "speculation/eagle.py": ["torch.load"],  # with weights_only, and only under trust_remote_code
 }
 
 

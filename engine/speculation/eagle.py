@@ -143,11 +143,16 @@ NAMING, PICKLED = Naming({r"^model\.": "", r"^layers\.0\.": "midlayer."}), "pyto
 
 
 def read_tensors(own: EngineArgs) -> dict[str, Tensor]:
-    """A head's tensors, mapped from their files and not yet read. Its authors publish theirs as a .bin file."""
+    """A head's tensors, mapped from their files and not yet read."""
     tensors: dict[str, Tensor] = {}
     if not any(find_file(own, name, False) for name in (SINGLE, INDEX)) and (pickled := find_file(own, PICKLED, False)):
+        if not own.trust_remote_code:
+            raise ConfigError(
+                f"The head {own.model!r} has only {PICKLED}, which is a pickle and could hold code. Set "
+                "trust_remote_code if you trust it, or use a copy that is saved as safetensors."
+            )
         try:
-            saved = torch.load(pickled, "cpu", weights_only=True, mmap=True)  # this way, no code in the file is run
+            saved = torch.load(pickled, "cpu", weights_only=True, mmap=True)
             return {NAMING.ours(name): tensor.detach() for name, tensor in saved.items()}
         except Exception as error:  # a damaged archive or a damaged pickle
             raise ConfigError(f"{pickled} is damaged, or holds more than tensors. Download it again.") from error

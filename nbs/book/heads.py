@@ -54,7 +54,7 @@ def head_tensors(words: int = 200, hidden: int = 64, embedding: bool = False, se
     return tensors | {"d2t": chosen - torch.arange(words), "t2d": torch.isin(torch.arange(512), chosen)}
 
 
-def write_head(beside: str, tensors: dict[str, Tensor], layout: str = "authors", **changes: Any) -> str:
+def write_head(beside: str, tensors: dict[str, Tensor], layout: str = "specforge", **changes: Any) -> str:
     """Save a head in a new folder beside a checkpoint: as its "authors", "specforge" or "speculators" would."""
     folder = Path(tempfile.mkdtemp(prefix="head-", dir=Path(beside).parent))
     layer, words = LAYER | {"hidden_size": len(tensors["norm.weight"])}, len(tensors.get("d2t", range(512)))

@@ -24,9 +24,23 @@ def test_without_a_limit_the_machines_memory_counts(limit, none):
 def test_the_default_cache_stays_under_the_limit(limit):
     limit(1536 * MIB)
     assert device.host_memory() == 512 * MIB
-    with LLM(folder := tiny_checkpoint(), device="cpu") as llm:
+    with LLM(tiny_checkpoint(), device="cpu") as llm:
         page = 4 * 16 * llm.llm_engine.intake.model.kv_per_token
         assert 128 * MIB < llm.llm_engine.stats().pages_total * page < 0.9 * 512 * MIB
-    limit(512 * MIB)
-    with pytest.raises(ConfigError, match="memory"):
-        LLM(folder, device="cpu")
+
+
+@pytest.mark.parametrize(("mib", "shown"), [(512, "0.50"), (1024, "1.00")])
+def test_a_limit_that_leaves_nothing_is_named(limit, mib, shown):
+    limit(mib * MIB)
+    with pytest.raises(ConfigError, match=f"container may take {shown} GiB.*no memory for a model"):
+        LLM(tiny_checkpoint(), device="cpu")
+
+
+def test_a_limit_that_leaves_too_little_is_named_before_the_refusal(limit, caplog):
+    limit(4096 * MIB)
+    device.Device("cpu")
+    assert "container" not in caplog.text
+    limit(1280 * MIB)
+    with pytest.raises(ConfigError, match="KV cache of 0 pages"):
+        LLM(tiny_checkpoint(), device="cpu")
+    assert "This container may take 1.25 GiB, and 1 is kept for the program." in caplog.text

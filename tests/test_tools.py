@@ -220,3 +220,10 @@ sys.exit(pytest.main(["-q", "--collect-only", "-m", "gpu", "tests"]))
     result = run(ROOT, "-c", script)
     assert result.returncode == 0, result.stdout
     assert "tests/gpu/" in result.stdout
+
+
+def test_an_installed_package_called_tools_does_not_hide_ours(tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/__init__.py").touch()
+    result = run(ROOT, "-c", f"import sys; sys.path.append({str(tmp_path)!r}); import conftest")
+    assert result.returncode == 0, result.stderr

@@ -79,7 +79,7 @@ class Launcher:
         """Start the same kernel as a fork."""
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.parent = self.parent or subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__], env=self.environment, start_new_session=True, **pipes
+            [sys.executable, "-m", __name__], env=self.environment, start_new_session=True, **pipes
         )
         print(json.dumps([cwd, *command[command.index("-f") :]]), file=self.parent.stdin, flush=True)
         return Fork(int(self.parent.stdout.readline()))

@@ -1,6 +1,7 @@
 """The parsers of tool calls and reasoning: real formats, any chunking, and no text lost."""
 
 import json
+import tracemalloc
 from itertools import pairwise
 
 import pytest
@@ -224,3 +225,20 @@ def test_reasoning_is_the_same_in_any_chunks(name, words, thinking, data):
     reply = "".join(words)
     assert thought(name, thinking, chunked(data, reply)) == (whole := thought(name, thinking, [reply]))
     assert "".join(whole).count("7") == reply.count("7")
+
+
+@pytest.mark.parametrize("opening", ["", "a"])
+@pytest.mark.parametrize("name", [*NAMES, "deepseek_r1"])
+def test_text_that_is_held_back_is_not_copied_at_each_token(name, opening):
+    parser = TOOL_PARSERS.get(name)(TOOLS) if name in NAMES else REASONING_PARSERS.get(name)()
+    parser.push(opening)
+    tracemalloc.start()
+    try:
+        for _ in range(100):
+            assert parser.push(" " * 1000) == []
+        tracemalloc.reset_peak()
+        parser.push(" ")
+        now, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak - now < 50_000 < len(parser.tape.text)

@@ -66,6 +66,12 @@ class Tape:
     def __init__(self) -> None:
         self.text, self.at, self.ended = "", 0, False
 
+    def extend(self, more: str) -> None:
+        """Add text that has arrived."""
+        text, self.text = self.text, ""
+        text += more  # in place, since nothing else refers to it
+        self.text = text
+
     def cut(self) -> str:
         """Take away what has been read. There is no going back before this place."""
         read, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
@@ -102,6 +108,7 @@ class Tape:
         while (yield from self.peek()) and (run := characters.match(self.text, self.at)) and run[0]:
             parts.append(run[0])
             self.at = run.end()
+            del run
         return "".join(parts)
 
     def sees(self, *words: str) -> Reading[str]:
@@ -126,6 +133,7 @@ class Tape:
             held = found.start() - self.at
             if found[1]:
                 return True
+            del found
             yield
         self.at = len(self.text)
         return False
@@ -147,7 +155,7 @@ class Parser:
 
     def push(self, text: str, last: bool = False) -> list[Any]:
         """The events that this text settles. After the `last`, nothing is held back."""
-        self.tape.text += text
+        self.tape.extend(text)
         self.tape.ended = last
         next(self.reading, None)
         self._flush()

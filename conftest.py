@@ -42,6 +42,7 @@ def pytest_collection() -> Generator[None, object, object]:
 
 def pytest_collection_finish() -> None:
     hasten_children()
+    os.environ.pop("PYTEST_ADDOPTS", None)  # this run has read it, and a pytest that a test starts must not
 
 
 def marks_gpu(path: Path) -> bool:

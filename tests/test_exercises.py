@@ -60,7 +60,6 @@ def test_solutions_run_between_the_chapter_and_its_tidying_up(tmp_path):
     text = exercise(1, "print(answer)\nassert answer == 42") + exercise(2, "assert answer == 43")
     path = chapter(tmp_path, text, before=["answer = 42"], after=["del answer"])
     command = [sys.executable, "-m", "pytest", "-v", "--nbval", "--nbval-current-env", "-p", "tools.exercises", path]
-    environment = os.environ | {"PYTHONPATH": ROOT, "PYTEST_ADDOPTS": ""}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ROOT}, capture_output=True, text=True)
     assert re.findall(r" (PASSED|FAILED) ", done.stdout) == ["PASSED", "PASSED", "FAILED", "PASSED"]
     assert "::Exercise 2" in done.stdout

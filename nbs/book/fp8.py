@@ -55,6 +55,7 @@ def draw_measured(
     panels: Mapping[str, Mapping[str, Mapping[int, float]]], xlabels: list[str], made: Mapping[str, str]
 ) -> None:
     """Speed as a multiple of bfloat16's. A curve named "predicted" is dashed, and a loss is shaded."""
+    from book.speed_figures import caption
     from book.style import GREY, PALE, plt
 
     figure, axes = plt.subplots(1, len(panels), sharey=True, figsize=(7.5, 3.4))
@@ -68,8 +69,7 @@ def draw_measured(
         ax.set(title=title, xlabel=label, ylim=(0, 2.2))
     axes[0].set_ylabel("times as fast as bfloat16")
     axes[0].legend(loc="lower left", fontsize=8)
-    caption = f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}\n{made.get('note', '')}"
-    figure.supxlabel(caption.strip(), size=8, c=GREY)
+    caption(figure, made)
     plt.show()
 
 

@@ -1,18 +1,17 @@
 """Drawings for the kernel chapters, and the timings that benchmarks/per_kernel.py recorded."""
 
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import LogFormatter, NullLocator, StrMethodFormatter
 
+from book.speed_figures import caption, recorded
 from book.style import BLUE, GREY, INK, ORANGE, PALE, PALETTE, RED, colour
 from engine.ops.reference import Batch
 
-TIMINGS = json.loads((Path(__file__).parent.parent / "data" / "kernels.json").read_text())
+TIMINGS = recorded("kernels")
 Curve = Mapping[int, float]
 
 
@@ -39,8 +38,7 @@ def draw_times(panels: Mapping[str, Mapping[str, Curve]], xlabel: str) -> None:
     if alike:
         figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     axes[0, 0].set_ylabel("microseconds")
-    made = TIMINGS["made"]
-    figure.supxlabel(f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}", size=8, c=GREY)
+    caption(figure, TIMINGS["made"])
     plt.show()
 
 

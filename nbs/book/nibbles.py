@@ -1,17 +1,16 @@
 """Drawings for the chapters on 4-bit weights, and the timings that benchmarks/four_bits.py recorded."""
 
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 from torch import Tensor
 
+from book.speed_figures import caption, recorded
 from book.style import BLUE, GREY, INK, ORANGE, PALE, PALETTE
 
-TIMINGS = json.loads((Path(__file__).parent.parent / "data" / "four_bits.json").read_text())
+TIMINGS = recorded("four_bits")
 
 
 def draw_rounding(weights: Tensor, rounded: Tensor, group: int) -> None:
@@ -53,8 +52,7 @@ def draw_gains(curves: Mapping[str, Mapping[int, float]]) -> None:
     ax.xaxis.set_minor_locator(NullLocator())
     ax.set(xlabel="tokens in the step", ylabel="times as fast as 16 bits", ylim=(0, None))
     ax.legend()
-    made = TIMINGS["made"]
-    figure.supxlabel(f"Measured on an {made['card']}, torch {made['torch']}, Triton {made['triton']}", size=8, c=GREY)
+    caption(figure, TIMINGS["made"])
     plt.show()
 
 

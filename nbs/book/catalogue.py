@@ -1,11 +1,9 @@
-"""A checkpoint that is only a description, for planning, and the stored plan for a hundred models."""
+"""A checkpoint that is only a description, for planning."""
 
 import json
 from pathlib import Path
 
 from book.shapes import LLAMA_8B
-
-DATA = Path(__file__).parent.parent / "data" / "catalogue.json"
 
 
 def write_llama(folder: Path) -> str:

@@ -1,8 +1,6 @@
 """Drawings for the chapters on simulated faults."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -12,11 +10,6 @@ from matplotlib.lines import Line2D
 from book.style import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED
 from engine.chaos.oracle import LETTERS, VOCAB
 from engine.pool.messages import Order
-
-
-def recorded() -> dict[str, Any]:
-    """What benchmarks/chaos.py saved."""
-    return json.loads((Path(__file__).parent.parent / "data" / "chaos.json").read_text())
 
 
 def draw_letters(ax: Axes, rows: Mapping[str, Sequence[tuple[str, str]]]) -> None:

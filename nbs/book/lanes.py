@@ -1,17 +1,15 @@
 """Timelines of the host and the device, and the timings that benchmarks/steps.py recorded."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 
+from book.speed_figures import caption, recorded
 from book.style import GREY, PALE, PALETTE
 
-TIMINGS = json.loads((Path(__file__).parent.parent / "data" / "steps.json").read_text())
-CAPTION = "Measured on an {card}, torch {torch}, Triton {triton}".format(**TIMINGS["made"])
+TIMINGS = recorded("steps")
 
 
 class Span(NamedTuple):
@@ -24,7 +22,7 @@ class Span(NamedTuple):
     end: float
 
 
-def draw_lanes(panels: Mapping[str, Sequence[Span]], xlabel: str, caption: str = "") -> None:
+def draw_lanes(panels: Mapping[str, Sequence[Span]], xlabel: str, made: Mapping[str, str] | None = None) -> None:
     """A host lane above a device lane, for each panel."""
     size = (7.5, 1.05 * len(panels) + 0.6)
     figure, axes = plt.subplots(len(panels), figsize=size, sharex=True, squeeze=False)
@@ -38,8 +36,8 @@ def draw_lanes(panels: Mapping[str, Sequence[Span]], xlabel: str, caption: str =
         ax.spines["left"].set_visible(False)
         ax.tick_params(left=False)
     ax.set_xlabel(xlabel)
-    if caption:
-        figure.supxlabel(caption, size=8, c=GREY)
+    if made:
+        caption(figure, made)
     plt.show()
 
 
@@ -60,7 +58,7 @@ def as_queue(calls: Sequence[tuple[str, int]], device_time: Mapping[str, float])
     return spans
 
 
-def recorded(**where: Any) -> dict[str, Any]:
+def timed_step(**where: Any) -> dict[str, Any]:
     """The one recorded decode step that matches."""
     (row,) = (row for row in TIMINGS["steps"] if where.items() <= row.items())
     return dict(row)
@@ -68,12 +66,12 @@ def recorded(**where: Any) -> dict[str, Any]:
 
 def draw_recorded_steps(requests: int, slivers: int = 10) -> None:
     """Decode steps four ways. The step with graphs and overlap, which has no rests, stands for the GPU's work."""
-    work = recorded(graphs=True, overlap=True, requests=requests)["step_ms"]
-    slowest = max(recorded(graphs=False, overlap=ahead, requests=requests)["step_ms"] for ahead in (False, True))
+    work = timed_step(graphs=True, overlap=True, requests=requests)["step_ms"]
+    slowest = max(timed_step(graphs=False, overlap=ahead, requests=requests)["step_ms"] for ahead in (False, True))
     window, panels = 2 * slowest, {}
     for graphs, overlap in product((False, True), repeat=2):
-        period = recorded(graphs=graphs, overlap=overlap, requests=requests)["step_ms"]
-        host = min(period, recorded(graphs=graphs, overlap=False, requests=requests)["host_ms"])
+        period = timed_step(graphs=graphs, overlap=overlap, requests=requests)["step_ms"]
+        host = min(period, timed_step(graphs=graphs, overlap=False, requests=requests)["host_ms"])
         spans = []
         for step in range(1, int(window / period) + 1):
             start, pieces = (step - 1) * period, 1 if graphs else slivers
@@ -83,7 +81,7 @@ def draw_recorded_steps(requests: int, slivers: int = 10) -> None:
                 spans.append(Span("device", "", step, end - work / pieces, end))
         way = f"{'Graphs' if graphs else 'Launch by launch'}, {'a step ahead' if overlap else 'waiting for each step'}"
         panels[f"{way}: {period:.1f} ms a step"] = spans
-    draw_lanes(panels, f"milliseconds, with {requests} requests", CAPTION)
+    draw_lanes(panels, f"milliseconds, with {requests} requests", TIMINGS["made"])
 
 
 def draw_mapping_times() -> None:
@@ -96,5 +94,5 @@ def draw_mapping_times() -> None:
     ax.set(ylabel=f"milliseconds for {rows[0]['total_gib']} GiB")
     ax.margins(y=0.12)
     ax.legend()
-    figure.supxlabel(CAPTION, size=8, c=GREY)
+    caption(figure, TIMINGS["made"])
     plt.show()

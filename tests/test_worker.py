@@ -101,6 +101,24 @@ def test_overload_starves_no_model_and_wastes_no_load(policy, room):
         assert ("load", "load") not in pairwise(kinds)
 
 
+@pytest.mark.parametrize("spread", [0, 0.2, 1])
+def test_a_model_that_has_arrived_goes_next_however_load_times_differ(spread):
+    engine, rng = Engine("ABCDEFGH", room=4.5), Random(0)
+    for name, core in engine.stage.cores.items():
+        engine.worker.desk.batches[name].profile = core.profile = replace(
+            TOY, load_seconds=TOY.load_seconds * (1 + spread * rng.random())
+        )
+        engine.ask(name, name, tokens=300)
+    batches, turns, overtaken, followed = engine.worker.desk.batches.values(), engine.worker.turns, 0, 0
+    while engine.worker.busy:
+        before, arrived = turns.current, [batch for batch in batches if batch.fresh and batch.state == "resident"]
+        engine.step()
+        if arrived and before and before.promises and turns.current not in (before, None):
+            followed += turns.current in arrived
+            overtaken += turns.current not in arrived
+    assert followed > 20 and overtaken == 0
+
+
 def test_a_flood_on_one_model_leaves_its_neighbour_on_time():
     engine = Engine([ModelEntry("A", options={"max_num_seqs": 4}), "B"])
     engine.ask("A", *map(str, range(100)))

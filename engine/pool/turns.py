@@ -253,7 +253,8 @@ class EarliestDeadline:
         for batch in others:
             urgency = ranks[batch]
             if batch.state == "resident" and batch.fresh:  # it stands in the way of all the rest, so it speaks for them
-                least, urgency = HIDDEN * batch.load_seconds, min(ranks[other] for other in others)
+                least = HIDDEN * min(batch.load_seconds, current.load_seconds)
+                urgency = min(ranks[other] for other in others)
             elif batch.state == "resident":
                 pressed = urgency < now + 2 * (QUANTUM + current.step_seconds + batch.step_seconds)
                 least = HIDDEN * current.load_seconds if crowded and not pressed else 0

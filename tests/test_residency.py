@@ -14,7 +14,7 @@ from book.workloads import alone, differences, random_requests
 from engine.config import ConfigError
 from engine.core import Core
 from engine.kvcache.slabs import HostRange, place
-from engine.pool import weights
+from engine.pool import residency, weights
 from engine.pool.config import GIB, DeviceEntry, GraphConfig, ModelEntry
 from engine.pool.messages import NoRoomError
 from engine.pool.residency import DeviceStage, open_device
@@ -103,6 +103,22 @@ def test_pages_stay_while_there_is_room_and_idle_ones_go_before_weights(start, p
     serve(stage, {"c": [Request(str(n), [n] * 100, 2) for n in range(3)]})
     assert present(stage) == ["b", "c"] and holdings(stage)["a"] == (0, 0)
     assert serve(stage, {"a": [Request("again", [1] * 100, 2)]})["again"].cached_tokens == 96
+
+
+@pytest.mark.parametrize(
+    ("allowance", "victims", "spilled", "staying"),
+    [(3, "d", "abc", "abcd"), (2, "d", "ab", "abc"), (0, "d", "a", "abc"), (0, "", "abc", "abcd")],
+)
+def test_a_victim_goes_rather_than_many_idle_pages_at_once(
+    start, paths, monkeypatch, allowance, victims, spilled, staying
+):
+    stage = start(room_for(small_pool(dict.fromkeys("abcd", paths["a"]), OPTIONS), 4, 400_000))
+    serve(stage, {name: [Request(name, [1] * 100, 2)] for name in "abc"})
+    slabs, each = stage.house.slabs, stage.guests["a"].idle_slabs
+    monkeypatch.setattr(residency, "SPILL_BYTES", allowance * each * slabs.slab_bytes)
+    stage.house.clear(wanted := slabs.spare + 3 * each, list(victims))
+    assert slabs.spare >= wanted and present(stage) == list(staying)
+    assert [name for name in "abc" if not stage.guests[name].idle_slabs] == list(spilled)
 
 
 def test_a_cache_grows_at_the_expense_of_victims_but_not_to_keep_idle_pages(start, paths):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import accumulate, count
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ import torch
 from ..config import ConfigError, EngineArgs, Limits, ModelConfig, choose_limits, load_model_config, log
 from ..core import Core
 from ..device import Device, memory_limit
-from ..kvcache.offload import HostTier, attach, evacuate, spill
+from ..kvcache.offload import SPILL_BYTES, HostTier, attach, evacuate, spill
 from ..kvcache.pages import LayerGroup
 from ..kvcache.room import adapter_bytes, second_model, working_bytes
 from ..kvcache.slabs import Arena
@@ -84,15 +84,18 @@ class House:
             return
         others = [guest for guest in self.guests.values() if guest is not self.running]
         victims, idle = self.can_park(names), {guest: n for guest in others if (n := guest.idle_slabs)}
+        # how many of them can spill without a long wait
+        quick = max(1, sum(total * self.slabs.slab_bytes <= SPILL_BYTES for total in accumulate(idle.values())))
         with self.errands.use():
             if self.running:  # it is in the middle of a plan, whose own copies must not pass its step in flight
                 self.running.last.comes_first()
             while (short := slabs - self.slabs.spare) > 0 and (idle or victims):
-                if victims and sum(idle.values()) < short:
+                if victims and (sum(idle.values()) < short or quick <= 0):
                     self.park(victims.pop(0))
                 else:
                     del idle[oldest := next(iter(idle))]
                     oldest.move_pages(spill)
+                    quick -= 1
             for guest in sorted(others, key=lambda guest: not guest.away):
                 if slabs > self.slabs.spare and guest.cache.arena.mapped and (guest.away or desperate):
                     guest.settle()

@@ -292,6 +292,8 @@ class Receiver:
         """Send this core nothing more, and tell every waiter why."""
         with self.sending:
             if not self.closed:
+                if self.ended:  # we are between two cores, and the last one's callers keep their own reason
+                    self.life = Life(why)
                 self.life.ended, self.closed = why, for_good
             self.calls.fail(self.ended)
         self._wake(list(self.waiters))

@@ -173,6 +173,20 @@ def test_restarts_are_bounded_and_a_failed_or_shrunken_start_counts(args):
         assert "context of only 512 tokens. It has failed 3 times in a row" in llm.receiver.ended
 
 
+def test_a_reader_that_sleeps_through_failed_starts_hears_what_ended_its_own_core(args):
+    async def scenario():
+        slow = llm.generate([1], SamplingParams(max_tokens=1000), "slow")
+        await anext(slow)
+        await crash(llm)
+        with pytest.raises(EngineDeadError, match="the device is gone"):
+            await anext(slow)
+        with pytest.raises(EngineDeadError, match="invalid literal.*not started again"):
+            await ask(llm, 7)
+
+    with supervised(args, partial(Mortal, seconds=0.01), partial(int, "x"), partial(int, "x")) as llm:
+        asyncio.run(scenario())
+
+
 def test_long_service_earns_the_restarts_back(args, monkeypatch):
     monkeypatch.setattr(supervision, "PROVEN", 0)
     with supervised(args, pauses=[0]) as llm:
